@@ -58,7 +58,8 @@ static tw_status stream(const tw_recipes *recipes, const tw_options *options, tw
     tw_status status = tw_model_open(weights, count, options, &model, err);
     if (status == TW_OK) {
         const tw_plan *plan = tw_model_plan(model);
-        printf("%s of weights: %s in ram, %s mapped, %s streamed through %s\n",
+        printf("%s of weights: %s in RAM, %s in the page cache, %s left on disk. "
+               "The prefetch buffer takes %s.\n",
                tw_size_format(plan->weights).text, tw_size_format(plan->ram).text,
                tw_size_format(plan->mapped).text, tw_size_format(plan->streamed).text,
                tw_size_format(plan->window).text);

@@ -26,8 +26,17 @@ extern "C" {
 #define TW_NODISCARD __attribute__((warn_unused_result))
 
 /* Initialises a caller-allocated struct: `tw_limits limits = TW_INIT(tw_limits);` */
+#ifdef __cplusplus
+#define TW_INIT(type)                                                                              \
+    ([] {                                                                                          \
+        type tw_value{};                                                                           \
+        tw_value.size = sizeof tw_value;                                                           \
+        return tw_value;                                                                           \
+    }())
+#else
 #define TW_INIT(type)                                                                              \
     { .size = sizeof(type) }
+#endif
 
 /* The library's version, such as "0.1.0". */
 TW_API const char *tw_version(void);
@@ -120,7 +129,18 @@ typedef enum tw_dtype {
     TW_Q5_K,
     TW_Q6_K,
     TW_IQ4_NL,
-    TW_IQ4_XS
+    TW_IQ4_XS,
+    TW_IQ1_S,
+    TW_IQ1_M,
+    TW_IQ2_XXS,
+    TW_IQ2_XS,
+    TW_IQ2_S,
+    TW_IQ3_XXS,
+    TW_IQ3_S,
+    TW_TQ1_0,
+    TW_TQ2_0,
+    TW_MXFP4,
+    TW_NVFP4
 } tw_dtype;
 
 /* The name as safetensors spells it, or NULL. */
@@ -182,7 +202,8 @@ TW_API const tw_tensor *tw_checkpoint_tensor(const tw_checkpoint *checkpoint, si
 TW_API const tw_tensor *tw_checkpoint_find(const tw_checkpoint *checkpoint, const char *component,
                                            const char *name);
 
-/* The `__metadata__` of the file that holds `tensor`, as a JSON object. */
+/* The `__metadata__` of the file that holds `tensor`, as a JSON object. For GGUF, the architecture
+ * and its single-valued settings, as strings. */
 TW_API const char *tw_tensor_metadata(const tw_tensor *tensor);
 
 /* Oddities that do not stop the checkpoint from being used, one line each, escaped. */
@@ -226,6 +247,11 @@ TW_API TW_NODISCARD tw_status tw_recipe_view(tw_recipe *from, int rank, const ui
 TW_API TW_NODISCARD tw_status tw_recipe_join(tw_recipe *const *parts, size_t count, int dimension,
                                              tw_recipe **out, tw_error *err);
 
+/* Entry `number` of the first dimension, which stays as a dimension of size 1. Of the result of
+ * tw_recipe_pack, it gives that entry of the weight, packed. */
+TW_API TW_NODISCARD tw_status tw_recipe_slice(const tw_recipe *from, uint64_t number,
+                                              tw_recipe **out, tw_error *err);
+
 TW_API void tw_recipe_free(tw_recipe *recipe);
 
 /* Lives as long as the recipe. */
@@ -236,11 +262,34 @@ TW_API const tw_recipe_info *tw_recipe_describe(const tw_recipe *recipe);
 TW_API TW_NODISCARD tw_status tw_recipe_read(const tw_recipe *recipe, uint64_t first,
                                              uint64_t count, void *to, tw_error *err);
 
+/* Fails with TW_ERR_CHECKPOINT if a file that these recipes read was written to or cut since it was
+ * opened. Looks at each file once. */
+TW_API TW_NODISCARD tw_status tw_recipe_check_files(tw_recipe *const *recipes, size_t count,
+                                                    tw_error *err);
+
 /* For widening a weight elsewhere, such as on a GPU: `*out` gives the bytes that `from` reads, as
  * one dimension of U8. `*description`, which the caller frees with free(), is JSON that says how
- * they become the result. Its form may change in any release. */
+ * they become the result. Its form may change in any release. tw_widen needs none, and
+ * `description` may be NULL. */
 TW_API TW_NODISCARD tw_status tw_recipe_pack(const tw_recipe *from, tw_recipe **out,
                                              char **description, tw_error *err);
+
+/* Recipes on their way to another process. */
+typedef struct tw_exported {
+    const void *data;
+    size_t size;
+    const int *fds; /* of the files that they read, which the caller passes along in this order */
+    size_t fd_count;
+} tw_exported;
+
+/* The caller frees `*out` with free(). Its descriptors are the recipes', and close with them. */
+TW_API TW_NODISCARD tw_status tw_recipe_export(tw_recipe *const *recipes, size_t count,
+                                               tw_exported **out, tw_error *err);
+
+/* Fills `out` with the `count` recipes that the same build of the library exported. The data is
+ * trusted. The caller's descriptors stay its own. */
+TW_API TW_NODISCARD tw_status tw_recipe_import(const tw_exported *exported, tw_recipe **out,
+                                               size_t count, tw_error *err);
 
 /* ---- Named weights ------------------------------------------------------------------------ */
 
@@ -308,13 +357,38 @@ TW_API void tw_device_close(tw_device *device);
 
 TW_API void tw_device_describe(tw_device *device, tw_device_info *info);
 
-/* True once, with a line for the user, after the driver has first refused to pin. */
+/* True once, with a line for the user, after the driver has first refused to pin, or if a test
+ * copy from pinned memory arrived changed. */
 TW_API bool tw_device_notice(tw_device *device, tw_error *notice);
 
 /* Copies any host memory to the GPU through the ring, as if on `stream`: after the work that it
  * has now, and before later work. `from` may be changed as soon as the call returns. */
 TW_API TW_NODISCARD tw_status tw_device_copy(tw_device *device, void *to, const void *from,
                                              uint64_t bytes, void *stream, tw_error *err);
+
+/* A GPU's kernels for widening weights. They need no tw_device. Any thread may use these calls. */
+typedef struct tw_kernels tw_kernels;
+typedef struct tw_widener tw_widener;
+
+/* Loads the driver and NVRTC, which is looked for first in `folders`, separated by colons. Compiled
+ * kernels are kept in the folder `cache`. Both may be NULL. Fails with TW_ERR_DEVICE. */
+TW_API TW_NODISCARD tw_status tw_kernels_open(int ordinal, const char *folders, const char *cache,
+                                              tw_kernels **out, tw_error *err);
+
+/* They live on until their wideners are closed too. The last to close waits for the GPU. */
+TW_API void tw_kernels_close(tw_kernels *kernels);
+
+/* Prepares tw_widen for a recipe, which it does not keep. The first time for a layout, this
+ * compiles a kernel and compares a sample of its output with the host's, which waits for the GPU:
+ * do it before capturing a graph. After a failure, use tw_recipe_read. */
+TW_API TW_NODISCARD tw_status tw_widener_open(tw_kernels *kernels, const tw_recipe *recipe,
+                                              tw_widener **out, tw_error *err);
+TW_API void tw_widener_close(tw_widener *widener);
+
+/* Queues a kernel on `stream` that turns the bytes of tw_recipe_pack into the recipe's result. `to`
+ * is a multiple of 16. It neither allocates nor waits, so a graph can capture it. */
+TW_API TW_NODISCARD tw_status tw_widen(const tw_widener *widener, const void *packed, void *to,
+                                       void *stream, tw_error *err);
 
 /* ---- Converting --------------------------------------------------------------------------- */
 
@@ -330,6 +404,9 @@ typedef struct tw_convert_options {
     bool (*progress)(void *context, uint64_t done, uint64_t total);
     void (*notice)(void *context, const char *text); /* a warning, escaped */
     void *context;
+    const char *const *loras;     /* more adapters, which are merged in order after `lora` */
+    const double *lora_strengths; /* a factor for each of those, or NULL for 1 */
+    size_t lora_count;
 } tw_convert_options;
 
 /* Writes the checkpoint at `source` as safetensors, with its configs, into a new or empty folder.
@@ -348,7 +425,7 @@ typedef enum tw_home {
 } tw_home;
 
 typedef enum tw_host_mode {
-    TW_HOST_AUTO = 0,   /* ram if all fits with a wide margin, else map what fits */
+    TW_HOST_AUTO = 0,   /* map what fits; ram for what must be converted, given a wide margin */
     TW_HOST_PINNED = 1, /* hold all in ram */
     TW_HOST_MMAP = 2,   /* map all, and leave eviction to the kernel */
     TW_HOST_STREAM = 3  /* keep nothing */
@@ -356,25 +433,35 @@ typedef enum tw_host_mode {
 
 enum {
     TW_WEIGHT_BY_ROW = 1, /* a table that is only looked up, and so needs no room in the window */
-    TW_WEIGHT_IN_RAM = 2, /* must live in ram */
+    TW_WEIGHT_IN_RAM = 2, /* must live in ram; with a GPU, must be resident for good */
     /* Must start on a multiple of 16 bytes. Otherwise a weight that is used as stored starts where
      * it would in a mapping of its file, modulo 64, if that address suits its dtype: some BLAS
      * results depend on the address. */
     TW_WEIGHT_ALIGNED = 4,
     TW_WEIGHT_ON_DEVICE = 8, /* must be resident on the GPU while its component runs */
-    TW_WEIGHT_UNALIGNED =
-        16 /* starts as in a mapping even if the address does not suit its dtype */
+    /* Starts as in a mapping even if the address does not suit its dtype. */
+    TW_WEIGHT_UNALIGNED = 16,
+    /* Only some tokens use it. It is read ahead only after tw_model_expect. It is kept after the
+     * weights that every token uses, and only while it is among the most used. */
+    TW_WEIGHT_EXPERT = 32,
+    /* Each entry of its first dimension is such an expert: see tw_model_expert. The plan has room
+     * for one of them, and the whole can be acquired only if memory allows. */
+    TW_WEIGHT_STACKED = 64
 };
 
 typedef struct tw_weight {
     size_t size;
-    const char *name; /* for messages */
+    /* For messages and `resident`. Names that agree up to their first number, as "layers.3." does,
+     * form a block, unless that numbered list has under a tenth of its component. */
+    const char *name;
     tw_recipe *recipe;
     unsigned component; /* weights that run together share a number; neighbours in the array */
     unsigned flags;
     /* For a GPU only, in place of a recipe: host memory, valid for as long as the model is open. */
     const void *memory;
     uint64_t bytes;
+    uint64_t widened; /* its bytes once the caller has widened it on a GPU; 0 for as it is sent */
+    double chance;    /* that a token uses a given expert, such as 8.0 / 128; 0 if it is unknown */
 } tw_weight;
 
 typedef struct tw_options {
@@ -388,10 +475,17 @@ typedef struct tw_options {
     /* Processes that run these weights under one limit, and share the budget. tw_model_open finds
      * those that have started; this leaves room for the others, but never causes a refusal. */
     unsigned ranks;
-    /* GPU memory for weights, in each rank. By default they are used on the host. */
+    /* GPU memory for weights, in each rank. A GPU is planned for if this or `device_free` is set.
+     */
     uint64_t device_budget;
-    tw_device *device; /* goes with a device_budget, though tw_plan_make can do without */
+    tw_device *device; /* goes with either, though tw_plan_make can do without */
     bool only_marked;  /* spare GPU memory stays free: see TW_WEIGHT_ON_DEVICE */
+    /* GPU memory that this model could have. The budget is at most this, less a reserve for
+     * activations. */
+    uint64_t device_free;
+    /* Marks weights TW_WEIGHT_ON_DEVICE, and implies `only_marked`: a decimal number of leading
+     * blocks of each component, or a regex in Python's syntax that is searched for in names. */
+    const char *resident;
 } tw_options;
 
 typedef struct tw_plan {
@@ -411,6 +505,15 @@ typedef struct tw_plan {
     uint64_t device_window; /* the GPU memory that streamed weights pass through */
     uint64_t device;        /* resident at once: unless all fit, components take turns */
     uint64_t copy_per_pass; /* to the GPU, after the first pass */
+    uint64_t device_budget; /* the one that was planned for */
+    /* Every weight can be taken, or uploaded and widened, for good, and the model then closed. */
+    bool stays;
+    /* Of experts, a pass is a prompt that uses them all. A token's figures suppose that each is as
+     * likely as the next, and that one with no `chance` is always used. */
+    uint64_t experts;        /* of `weights` */
+    uint64_t read_per_token; /* from disk */
+    uint64_t copy_per_token; /* to the GPU */
+    uint64_t device_experts; /* the part of `device_window` that keeps the most used experts */
 } tw_plan;
 
 /* Plans as tw_model_open would, and reads no weight. A `host_budget` is taken at its word, even
@@ -440,9 +543,9 @@ TW_API TW_NODISCARD tw_status tw_plan_report(const tw_weight *weights, size_t co
  * under its limit. */
 typedef struct tw_model tw_model;
 
-/* One weight's bytes, which stay valid until the lease is released, even if the model is closed
- * first. The child of a fork has its own copy of each lease and model, except those on a GPU,
- * which it may only release and close. */
+/* The bytes of one weight or group, which stay valid until the lease is released, even if the model
+ * is closed first. The child of a fork has its own copy of each lease and model, except those on a
+ * GPU, which it may only release and close. */
 typedef struct tw_lease tw_lease;
 
 /* Plans, and reads no weight. List `weights` in the order in which they are likely to be used;
@@ -459,19 +562,49 @@ TW_API const tw_plan *tw_model_plan(const tw_model *model);
 /* Where the weight is meant to live now. Weights move between mapped and streamed. */
 TW_API tw_home tw_model_home(tw_model *model, size_t index);
 
-/* Waits for a weight, and lends it read-only. A failed read comes out of the call that needed its
- * bytes, and the next call tries again. If leases that are still held leave no room within the
- * budget, the call fails with TW_ERR_BUDGET. */
+/* Waits for a weight, and lends it. A caller that writes to it must call tw_model_forget. A failed
+ * read comes out of the call that needed its bytes, and the next call tries again. If leases that
+ * are still held leave no room within the budget, the call fails with TW_ERR_BUDGET. */
 TW_API TW_NODISCARD tw_status tw_model_acquire(tw_model *model, size_t index, tw_lease **out,
                                                tw_error *err);
 
-/* Likewise, but in writable memory of its own that the model forgets. Reads ahead among weights
- * whose home is ram, and among all if the model was opened with `once`. Unless the weight's home
- * is ram, the lease counts against the budget until it is released. */
+enum {
+    /* Gives TW_OK and no lease, at once, if the group should be split: it would take over half the
+     * window, leave no room for one more weight, or be over a quarter of the budget as well as
+     * half the window. */
+    TW_GROUP_IF_ROOMY = 1
+};
+
+/* Lends several weights under one lease, and reads them side by side. `addresses` gets one entry a
+ * weight. Holds nothing after a failure. On a GPU it is as tw_model_acquire_on, with one wait on
+ * `stream` and, at the release, one event; on the host `stream` is ignored. */
+TW_API TW_NODISCARD tw_status tw_model_acquire_group(tw_model *model, const size_t *indices,
+                                                     size_t count, unsigned flags, void *stream,
+                                                     void **addresses, tw_lease **out,
+                                                     tw_error *err);
+
+/* The index of one expert of a TW_WEIGHT_STACKED weight, for any call that takes a weight's index.
+ * A stack's experts have consecutive indices. SIZE_MAX if there is no such expert. */
+TW_API size_t tw_model_expert(const tw_model *model, size_t index, size_t number);
+
+/* Says which experts will be acquired next, in order, in the place of those expected so far. They
+ * are read side by side, as room allows. It does not wait. */
+TW_API TW_NODISCARD tw_status tw_model_expect(tw_model *model, const size_t *indices, size_t count,
+                                              tw_error *err);
+
+/* Says that the caller wrote to a weight's `memory`, or to a lease of it that is not yet released.
+ * Leases keep their bytes, and the next acquire gives those of the source. Until then the weight
+ * is neither read ahead nor kept. */
+TW_API void tw_model_forget(tw_model *model, size_t index);
+
+/* As tw_model_acquire, but in memory of its own that the model forgets. If the plan `stays`, that
+ * is a private mapping for a weight whose home is mapped. Reads ahead among weights whose home is
+ * ram, and among all if the plan stays or the model was opened with `once`. Any other lease counts
+ * against the budget until it is released. */
 TW_API TW_NODISCARD tw_status tw_model_take(tw_model *model, size_t index, tw_lease **out,
                                             tw_error *err);
 
-/* Aligned for the weight's dtype. */
+/* Aligned for the weight's dtype. Of a group, the first weight. */
 TW_API void *tw_lease_data(const tw_lease *lease);
 TW_API void tw_lease_release(tw_lease *lease);
 
@@ -483,13 +616,15 @@ typedef struct tw_stats {
     size_t size;
     uint64_t bytes_read;    /* from files; a kept weight counts when it is brought in */
     uint64_t bytes_written; /* to spill files */
-    double stall_seconds;   /* that callers waited for weights */
+    double stall_seconds;   /* that callers waited for weights, and their streams for copies */
     uint64_t window;        /* the rest are bytes held now */
     uint64_t ram;
     uint64_t mapped;
     uint64_t streamed;     /* stored bytes of the weights that are held nowhere */
-    uint64_t device;       /* GPU memory: the window, and weights that have a place */
+    uint64_t device;       /* GPU memory: the window, and resident weights */
     uint64_t bytes_copied; /* to the GPU, a running total */
+    /* Running totals: experts that were acquired, read from disk, and sent to the GPU. */
+    uint64_t expert_uses, expert_reads, expert_copies;
 } tw_stats;
 
 TW_API void tw_model_stats(tw_model *model, tw_stats *stats);
@@ -525,6 +660,47 @@ TW_API TW_NODISCARD tw_status tw_model_place(tw_model *model, size_t index, void
 TW_API TW_NODISCARD tw_status tw_model_acquire_on(tw_model *model, size_t index, void *stream,
                                                   tw_lease **out, tw_error *err);
 
+/* Copies weights to the caller's own GPU memory, side by side, after the work that `stream` has
+ * now. When it returns, no copy is under way, and after TW_OK they are valid on every stream. They
+ * then count as resident: until one is next acquired it is not read ahead, nor kept on the host
+ * unless it has been uploaded before. */
+TW_API TW_NODISCARD tw_status tw_model_upload(tw_model *model, const size_t *indices,
+                                              void *const *to, size_t count, void *stream,
+                                              tw_error *err);
+
+typedef enum tw_turn_cause {
+    TW_TURN_BEGIN = 0, /* a component starts a pass: weights may come and go */
+    TW_TURN_ROOM = 1,  /* weights go until `wanted` is free */
+    /* An allocation failed. Idle components' weights go, or else an eighth of the running one's. */
+    TW_TURN_SHORT = 2
+} tw_turn_cause;
+
+enum {
+    TW_STATE_STREAMED = 0,
+    TW_STATE_RESIDENT = 1,
+    TW_STATE_UNMOVABLE = 2 /* resident, and the caller cannot free it */
+};
+
+typedef struct tw_turn {
+    size_t size;
+    tw_turn_cause why;
+    int component; /* that runs; -1 for none of this model's */
+    uint64_t free; /* GPU memory now, which excludes a window that has been given */
+    /* To be free afterwards, beside a window that is still to be given; by default half the
+     * reserve for activations. */
+    uint64_t wanted;
+    /* The rest are results. */
+    uint64_t lacks;  /* more free memory would give the component all that is planned for it */
+    uint64_t low;    /* this component needs no other BEGIN until less than this is free */
+    uint64_t window; /* for tw_model_set_window; 0 while the model can do without */
+} tw_turn;
+
+/* Decides which weights are resident. `states` has a TW_STATE for each weight: as it is, and then
+ * as it should be. The caller frees what goes, and uploads what comes. Weights that went for ROOM
+ * or SHORT do not come back when the same component begins again. */
+TW_API TW_NODISCARD tw_status tw_model_turn(tw_model *model, tw_turn *turn, uint8_t *states,
+                                            tw_error *err);
+
 /* ---- Spill files -------------------------------------------------------------------------- */
 
 /* Writable memory that is backed by a nameless file, so that the kernel can take it back. */
@@ -538,6 +714,14 @@ TW_API void tw_spill_close(tw_spill *spill);
 
 /* Aligned to a page, and shared with the children of a fork. */
 TW_API void *tw_spill_data(const tw_spill *spill);
+
+/* For the child of a fork: its edits from now on are its own, in memory that cannot be taken back.
+ * Pages that it has not edited still show the parent's edits. */
+TW_API TW_NODISCARD tw_status tw_spill_unshare(tw_spill *spill, tw_error *err);
+
+/* Puts the file of `other`, which has the same size, behind the address of `spill`. After success
+ * `other` can only be closed. */
+TW_API TW_NODISCARD tw_status tw_spill_replace(tw_spill *spill, tw_spill *other, tw_error *err);
 
 /* Writes edits in the range to disk. Until then they are memory that cannot be taken back. */
 TW_API TW_NODISCARD tw_status tw_spill_flush(tw_spill *spill, uint64_t offset, uint64_t bytes,

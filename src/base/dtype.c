@@ -41,6 +41,17 @@ static const struct {
     [TW_Q6_K] = {0, {"Q6_K"}},
     [TW_IQ4_NL] = {0, {"IQ4_NL"}},
     [TW_IQ4_XS] = {0, {"IQ4_XS"}},
+    [TW_IQ1_S] = {0, {"IQ1_S"}},
+    [TW_IQ1_M] = {0, {"IQ1_M"}},
+    [TW_IQ2_XXS] = {0, {"IQ2_XXS"}},
+    [TW_IQ2_XS] = {0, {"IQ2_XS"}},
+    [TW_IQ2_S] = {0, {"IQ2_S"}},
+    [TW_IQ3_XXS] = {0, {"IQ3_XXS"}},
+    [TW_IQ3_S] = {0, {"IQ3_S"}},
+    [TW_TQ1_0] = {0, {"TQ1_0"}},
+    [TW_TQ2_0] = {0, {"TQ2_0"}},
+    [TW_MXFP4] = {0, {"MXFP4"}},
+    [TW_NVFP4] = {0, {"NVFP4"}},
 };
 
 const char *tw_dtype_name(tw_dtype dtype) {

@@ -46,4 +46,13 @@ static inline void tw_copy_sized(void *to, const void *from) {
     }
 }
 
+/* Cuts a cgroup's path off a limit's source, for a message. `limits` shows it whole. */
+static inline char *tw_without_path(char *source) {
+    char *path = strstr(source, " /");
+    if (path) {
+        *path = '\0';
+    }
+    return source;
+}
+
 #endif

@@ -119,7 +119,7 @@ static tw_status add_described(tw_checkpoint *checkpoint, const tw_tensor *given
     uint64_t end;
     if (!tw_tensor_measure(&tensor) || __builtin_add_overflow(tensor.offset, tensor.bytes, &end)) {
         return TW_REFUSE(err, file->path,
-                         "tensor \"%.200s\" has no valid shape and offset. " TW_DOWNLOAD_AGAIN,
+                         "tensor \"%.200s\" has no valid shape and offset. " TW_WRITTEN_WRONGLY,
                          tensor.name);
     }
     if (end > file->size) {

@@ -115,7 +115,9 @@ tw_status tw_refuse_foreign(const tw_file *file, const tw_head *head, const char
         return TW_REFUSE(err, file->path, "%s", explanation);
     }
     if (!is_text(head)) {
-        return TW_REFUSE(err, file->path, "it is not %s. Check the path, or download it again",
+        return TW_REFUSE(err, file->path,
+                         "it is not %s, nor in another format that tensorweir reads. Check the "
+                         "path, or convert it",
                          expected);
     }
     const char *text = head->bytes + strspn(head->bytes, "\xef\xbb\xbf \t\r\n");
@@ -129,7 +131,7 @@ tw_status tw_refuse_foreign(const tw_file *file, const tw_head *head, const char
                          expected);
     }
     return TW_REFUSE(err, file->path,
-                     "it is not %s, but text that starts \"%.*s\". Check the path, or download it "
-                     "again",
+                     "it is not %s, but text that starts \"%.*s\". Check the path, and the address "
+                     "that it came from",
                      expected, (int)tw_min(strcspn(text, "\r\n"), 120), text);
 }

@@ -5,9 +5,14 @@
 
 #include <endian.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define MAX_PAIRS 65536
+#define MAX_SETTINGS 256
+#define MAX_NESTING 8
+#define ARCHITECTURE "general.architecture"
 #define SHAPE_PREFIX "comfy.gguf.orig_shape."
 
 enum {
@@ -20,15 +25,15 @@ enum {
 static const uint8_t value_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
 static const tw_dtype dtypes[] = {
-    [0] = TW_F32,   [1] = TW_F16,   [2] = TW_Q4_0,    [3] = TW_Q4_1,    [6] = TW_Q5_0,
-    [7] = TW_Q5_1,  [8] = TW_Q8_0,  [10] = TW_Q2_K,   [11] = TW_Q3_K,   [12] = TW_Q4_K,
-    [13] = TW_Q5_K, [14] = TW_Q6_K, [20] = TW_IQ4_NL, [23] = TW_IQ4_XS, [24] = TW_I8,
-    [25] = TW_I16,  [26] = TW_I32,  [27] = TW_I64,    [28] = TW_F64,    [30] = TW_BF16};
+    [0] = TW_F32,      [1] = TW_F16,    [2] = TW_Q4_0,     [3] = TW_Q4_1,    [6] = TW_Q5_0,
+    [7] = TW_Q5_1,     [8] = TW_Q8_0,   [10] = TW_Q2_K,    [11] = TW_Q3_K,   [12] = TW_Q4_K,
+    [13] = TW_Q5_K,    [14] = TW_Q6_K,  [20] = TW_IQ4_NL,  [23] = TW_IQ4_XS, [24] = TW_I8,
+    [25] = TW_I16,     [26] = TW_I32,   [27] = TW_I64,     [28] = TW_F64,    [30] = TW_BF16,
+    [19] = TW_IQ1_S,   [29] = TW_IQ1_M, [16] = TW_IQ2_XXS, [17] = TW_IQ2_XS, [22] = TW_IQ2_S,
+    [18] = TW_IQ3_XXS, [21] = TW_IQ3_S, [34] = TW_TQ1_0,   [35] = TW_TQ2_0,  [39] = TW_MXFP4,
+    [40] = TW_NVFP4};
 
-static const char *const unsupported_types[] = {
-    [9] = "Q8_1",   [15] = "Q8_K",  [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS",
-    [19] = "IQ1_S", [21] = "IQ3_S", [22] = "IQ2_S",   [29] = "IQ1_M",  [34] = "TQ1_0",
-    [35] = "TQ2_0", [39] = "MXFP4", [40] = "NVFP4",   [41] = "Q1_0"};
+static const char *const unsupported_types[] = {[9] = "Q8_1", [15] = "Q8_K", [41] = "Q1_0"};
 
 typedef struct header {
     tw_checkpoint *checkpoint;
@@ -36,6 +41,7 @@ typedef struct header {
     tw_error *err;
     uint64_t at;
     uint64_t alignment;
+    json_t *settings;    /* what is kept as metadata */
     json_t *shapes;      /* ComfyUI's, by tensor */
     uint64_t begin, end; /* of what the buffer holds */
     char buffer[4 * TW_MAX_NAME_BYTES];
@@ -47,7 +53,8 @@ bool tw_gguf_matches(const tw_head *head) {
 
 static tw_status refuse_damage(const header *self, const char *fault) {
     return TW_REFUSE(self->err, self->file->path,
-                     "its GGUF header is damaged before byte %" PRIu64 ": %s. " TW_DOWNLOAD_AGAIN,
+                     "its GGUF header is not valid before byte %" PRIu64 ": %s. If its checksum "
+                     "is the published one, tell its author",
                      self->at, fault);
 }
 
@@ -95,20 +102,27 @@ static tw_status read_name(header *self, char name[static TW_MAX_NAME_BYTES + 1]
     return strlen(name) == length ? TW_OK : refuse_damage(self, "a name holds a NUL");
 }
 
+static bool is_signed(uint64_t type) {
+    return type == 1 || type == 3 || type == 5 || type == 11;
+}
+
 static bool is_integer(uint64_t type) {
     return type < TW_COUNT(value_bytes) - 1 && value_bytes[type] && type != VALUE_F32;
 }
 
-static tw_status skip_values(header *self, uint64_t type, uint64_t count) {
-    if (type >= TW_COUNT(value_bytes) || type == VALUE_ARRAY) {
+static tw_status skip_values(header *self, uint64_t type, uint64_t count, int depth) {
+    if (type >= TW_COUNT(value_bytes) || depth > MAX_NESTING) {
         return refuse_damage(self, "a value has an unknown type");
     }
-    if (type != VALUE_STRING) {
+    if (value_bytes[type]) {
         return skip(self, tw_min(count, UINT64_MAX / 8) * value_bytes[type]);
     }
-    for (uint64_t length; count > 0; count--) {
+    for (uint64_t length, inner = 0; count > 0; count--) { /* a string is an array of bytes */
+        if (type == VALUE_ARRAY) {
+            TW_TRY(read_number(self, 4, &inner));
+        }
         TW_TRY(read_number(self, 8, &length));
-        TW_TRY(skip(self, length));
+        TW_TRY(skip_values(self, inner, length, depth + 1));
     }
     return TW_OK;
 }
@@ -130,7 +144,30 @@ static tw_status read_shape(header *self, const char *name, uint64_t type, uint6
     return TW_OK;
 }
 
-static tw_status read_setting(header *self, const char *key, uint64_t type) {
+static bool is_word(const char *text) {
+    static const char letters[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-";
+    return strlen(text) <= 128 && text[strspn(text, letters)] == '\0';
+}
+
+/* The architecture, and the keys that start with its name, which describe the model. */
+static bool is_setting(const header *self, const char *key) {
+    const char *model = json_string_value(json_object_get(self->settings, ARCHITECTURE));
+    return strcmp(key, ARCHITECTURE) == 0 ||
+           (model && tw_starts_with(key, model) && key[strlen(model)] == '.' && is_word(key) &&
+            json_object_size(self->settings) < MAX_SETTINGS);
+}
+
+static tw_status keep(const header *self, const char *key, const char *text) {
+    if (is_setting(self, key) && is_word(text) &&
+        json_object_set_new(self->settings, key, json_string(text)) != 0) {
+        return TW_FAIL_ALLOC(self->err);
+    }
+    return TW_OK;
+}
+
+static tw_status read_integer(header *self, const char *key, uint64_t type) {
+    tw_file_part *part = &self->checkpoint->sources->part;
     uint64_t value;
     TW_TRY(read_number(self, value_bytes[type], &value));
     if (strcmp(key, "general.alignment") == 0) {
@@ -139,24 +176,45 @@ static tw_status read_setting(header *self, const char *key, uint64_t type) {
             return refuse_damage(self, "its alignment is no power of 2");
         }
     }
-    if (strcmp(key, "split.count") == 0 && value > 1) {
-        return TW_REFUSE(self->err, self->file->path,
-                         "it is one of %" PRIu64 " parts of a GGUF file. Join them first, with "
-                         "`llama-gguf-split --merge`",
-                         value);
-    }
-    return TW_OK;
+    part->number = strcmp(key, "split.no") == 0 ? value : part->number;
+    part->count = strcmp(key, "split.count") == 0 ? value : part->count;
+    part->tensors = strcmp(key, "split.tensors.count") == 0 ? value : part->tensors;
+    int spare = 64 - 8 * value_bytes[type];
+    char text[24];
+    snprintf(text, sizeof text, "%" PRId64,
+             is_signed(type) ? (int64_t)(value << spare) >> spare : (int64_t)value);
+    return keep(self, key, text);
 }
 
-/* The one key that says how the tensors are named, and so the one kept as metadata. */
-static tw_status read_architecture(header *self, const char *key) {
-    char name[TW_MAX_NAME_BYTES + 1];
-    char text[128];
-    TW_TRY(read_name(self, name));
-    name[strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-")] = '\0';
-    snprintf(text, sizeof text, "{\"%.32s\":\"%.64s\"}", key, name);
-    return tw_store_text(self->checkpoint, self->file->path, text, strlen(text),
-                         &self->checkpoint->sources->metadata, self->err);
+static tw_status read_float(header *self, const char *key) {
+    float value;
+    TW_TRY(read_bytes(self, sizeof value, &value));
+    /* jansson, unlike printf, writes a point in every locale. */
+    json_t *number = isfinite(value) ? json_real(value) : json_null();
+    char text[32] = "";
+    size_t length = json_dumpb(number, text, sizeof text - 1, JSON_ENCODE_ANY);
+    json_decref(number);
+    return length ? keep(self, key, text) : TW_FAIL_ALLOC(self->err);
+}
+
+static tw_status read_word(header *self, const char *key) {
+    char text[TW_MAX_NAME_BYTES + 1] = "";
+    uint64_t length;
+    TW_TRY(read_number(self, 8, &length));
+    if (length > TW_MAX_NAME_BYTES || !is_setting(self, key)) {
+        return skip(self, length);
+    }
+    TW_TRY(read_bytes(self, length, text));
+    return keep(self, key, text);
+}
+
+static tw_status store_settings(const header *self) {
+    char *text = json_dumps(self->settings, JSON_COMPACT);
+    tw_status status = text ? tw_store_text(self->checkpoint, self->file->path, text, strlen(text),
+                                            &self->checkpoint->sources->metadata, self->err)
+                            : TW_FAIL_ALLOC(self->err);
+    free(text);
+    return status;
 }
 
 static tw_status read_pair(header *self) {
@@ -166,10 +224,10 @@ static tw_status read_pair(header *self) {
     TW_TRY(read_name(self, key));
     TW_TRY(read_number(self, 4, &type));
     if (is_integer(type)) {
-        return read_setting(self, key, type);
+        return read_integer(self, key, type);
     }
-    if (type == VALUE_STRING && strcmp(key, "general.architecture") == 0) {
-        return read_architecture(self, key);
+    if (type == VALUE_F32 || type == VALUE_STRING) {
+        return type == VALUE_F32 ? read_float(self, key) : read_word(self, key);
     }
     if (type == VALUE_ARRAY) {
         TW_TRY(read_number(self, 4, &type));
@@ -177,7 +235,7 @@ static tw_status read_pair(header *self) {
     }
     return tw_starts_with(key, SHAPE_PREFIX)
                ? read_shape(self, key + strlen(SHAPE_PREFIX), type, count)
-               : skip_values(self, type, count);
+               : skip_values(self, type, count, 0);
 }
 
 static tw_status set_dtype(const header *self, uint64_t type, tw_tensor *tensor) {
@@ -229,7 +287,7 @@ static tw_status read_tensor(header *self) {
     TW_TRY(set_dtype(self, type, &tensor));
     if (!measure(self, &tensor) || tensor.offset % self->alignment || tensor.offset >> 60) {
         return TW_REFUSE(self->err, self->file->path,
-                         "tensor \"%.200s\" has no valid shape and offset. " TW_DOWNLOAD_AGAIN,
+                         "tensor \"%.200s\" has no valid shape and offset. " TW_WRITTEN_WRONGLY,
                          name);
     }
     return tw_store_tensor(self->checkpoint, &tensor, self->err);
@@ -268,6 +326,7 @@ static tw_status read_header(header *self) {
     for (; pairs > 0; pairs--) {
         TW_TRY(read_pair(self));
     }
+    TW_TRY(store_settings(self));
     for (; tensors > 0; tensors--) {
         TW_TRY(read_tensor(self));
     }
@@ -280,8 +339,10 @@ tw_status tw_gguf_read(tw_checkpoint *checkpoint, const tw_head *head, tw_error 
                    .file = checkpoint->sources->file,
                    .err = err,
                    .alignment = 32,
+                   .settings = json_object(),
                    .shapes = json_object()};
-    tw_status status = self.shapes ? read_header(&self) : TW_FAIL_ALLOC(err);
+    tw_status status = self.settings && self.shapes ? read_header(&self) : TW_FAIL_ALLOC(err);
+    json_decref(self.settings);
     json_decref(self.shapes);
     return status;
 }

@@ -1,5 +1,5 @@
 /* A shard index. Each shard is read when the index first names it, so that the index's own names
- * are checked as they pass and never held. */
+ * are checked as they pass, and held only if their shard lacks them. */
 #include "catalog/json.h"
 #include "catalog/readers.h"
 #include "os/os.h"
@@ -12,9 +12,14 @@
 typedef struct shard {
     char *path;
     const tw_source *source; /* NULL if the file is missing */
-    bool *is_listed;         /* for each of the source's entries */
     size_t listed;
 } shard;
+
+/* A tensor that is not in the shard that the index names. */
+typedef struct stray {
+    const char *name;
+    size_t shard;
+} stray;
 
 typedef struct shard_index {
     tw_checkpoint *checkpoint;
@@ -23,6 +28,9 @@ typedef struct shard_index {
     json_t *numbers; /* from a shard's name to its place in `shards` */
     shard *shards;
     size_t count;
+    size_t first; /* of the shards' entries */
+    stray *strays;
+    size_t stray_count;
 } shard_index;
 
 static tw_status open_shard(const shard_index *self, shard *added, tw_error *err) {
@@ -31,8 +39,7 @@ static tw_status open_shard(const shard_index *self, shard *added, tw_error *err
     }
     TW_TRY(tw_read_weights(self->checkpoint, added->path, self->component, err));
     added->source = self->checkpoint->sources;
-    added->is_listed = tw_os.calloc(added->source->count + 1, sizeof(bool));
-    return added->is_listed ? TW_OK : TW_FAIL_ALLOC(err);
+    return TW_OK;
 }
 
 static tw_status add_shard(shard_index *self, const char *name, tw_error *err) {
@@ -59,11 +66,23 @@ static tw_status add_shard(shard_index *self, const char *name, tw_error *err) {
     return open_shard(self, &shards[number], err);
 }
 
+static tw_status add_stray(shard_index *self, const char *name, const shard *holder,
+                           tw_error *err) {
+    stray *strays = tw_grow(self->strays, self->stray_count, sizeof *strays);
+    if (!strays) {
+        return TW_FAIL_ALLOC(err);
+    }
+    self->strays = strays;
+    stray *added = &strays[self->stray_count++];
+    added->shard = (size_t)(holder - self->shards);
+    return tw_store_text(self->checkpoint, self->path, name, strlen(name), &added->name, err);
+}
+
 static tw_status place_tensor(shard_index *self, const char *name, const char *file,
                               tw_error *err) {
     if (!file || strlen(file) > NAME_MAX) {
         return TW_REFUSE(err, self->path,
-                         "it gives no file name for tensor \"%.200s\". " TW_DOWNLOAD_AGAIN, name);
+                         "it gives no file name for tensor \"%.200s\". " TW_WRITTEN_WRONGLY, name);
     }
     const json_t *number = json_object_get(self->numbers, file);
     if (!number) {
@@ -78,14 +97,9 @@ static tw_status place_tensor(shard_index *self, const char *name, const char *f
     const tw_entry *entry =
         tw_store_find(self->checkpoint, source->first, source->count, source->component, name);
     if (!entry) {
-        return TW_REFUSE(err, holder->path,
-                         "it lacks tensor \"%.200s\", which %s places there, so the two come from "
-                         "different saves. Download the whole folder again",
-                         name, self->path);
+        return add_stray(self, name, holder, err);
     }
-    bool *is_listed = &holder->is_listed[entry - (self->checkpoint->entries + source->first)];
-    holder->listed += !*is_listed;
-    *is_listed = true;
+    self->checkpoint->entries[entry - self->checkpoint->entries].is_listed = true;
     return TW_OK;
 }
 
@@ -100,13 +114,10 @@ static tw_status read_placement(tw_json *json, const char *name, void *self, tw_
 static tw_status read_section(tw_json *json, const char *key, void *context, tw_error *err) {
     shard_index *self = context;
     if (strcmp(key, "weight_map") != 0) {
-        json_t *ignored;
-        TW_TRY(tw_json_value(json, &ignored, err));
-        json_decref(ignored);
-        return TW_OK;
+        return tw_json_skip(json, err);
     }
     if (self->count > 0) {
-        return TW_REFUSE(err, self->path, "it has two weight_map entries. " TW_DOWNLOAD_AGAIN);
+        return TW_REFUSE(err, self->path, "it has two weight_map entries. " TW_WRITTEN_WRONGLY);
     }
     if (self->checkpoint->count + json->end / LEAST_ENTRY_BYTES > TW_MAX_TENSORS) {
         size_t tensors;
@@ -143,17 +154,74 @@ static tw_status check_missing(const shard_index *self, tw_error *err) {
     return TW_OK;
 }
 
-/* transformers loads all that a shard holds, listed or not. */
-static tw_status warn_unlisted(const shard_index *self, const shard *holder, tw_error *err) {
-    const tw_source *source = holder->source;
-    for (size_t i = 0; source && i < source->count; i++) {
-        if (!holder->is_listed[i]) {
-            return tw_store_warn(self->checkpoint, holder->path, err,
-                                 "%s does not list %zu of its tensors, such as \"%.200s\". They "
-                                 "are used all the same",
-                                 self->path, source->count - holder->listed,
-                                 self->checkpoint->entries[source->first + i].tensor.name);
+/* The frameworks load all that the shards hold, so a tensor may be in any of them. */
+static tw_status find_strays(const shard_index *self, tw_error *err) {
+    for (size_t i = 0; i < self->stray_count; i++) {
+        const stray *at = &self->strays[i];
+        if (!tw_store_find(self->checkpoint, self->first, self->checkpoint->count - self->first,
+                           self->component, at->name)) {
+            return TW_REFUSE(err, self->shards[at->shard].path,
+                             "it lacks tensor \"%.200s\", which %s places there, and so does every "
+                             "other shard. Use the index and the shards of one save",
+                             at->name, self->path);
         }
+    }
+    return TW_OK;
+}
+
+/* Some tensors of one kind, for a warning. */
+typedef struct tally {
+    size_t count;
+    tw_tensor example;
+} tally;
+
+static void count_in(tally *kind, const tw_entry *entry) {
+    if (kind->count++ == 0) {
+        kind->example = entry->tensor;
+    }
+}
+
+/* Of the copies of one name, keeps the one that the index lists, if it lists any. */
+static void drop_replaced(const shard_index *self, tally *replaced, tally *unlisted) {
+    tw_entry *entries = self->checkpoint->entries;
+    size_t kept = self->first;
+    for (size_t at = self->first, end = at; at < self->checkpoint->count;) {
+        bool has_listed = false;
+        while (end < self->checkpoint->count &&
+               strcmp(entries[end].tensor.name, entries[at].tensor.name) == 0) {
+            has_listed |= entries[end++].is_listed;
+        }
+        for (; at < end; at++) {
+            if (!entries[at].is_listed) {
+                count_in(has_listed ? replaced : unlisted, &entries[at]);
+            }
+            if (entries[at].is_listed || !has_listed) {
+                entries[kept++] = entries[at];
+            }
+        }
+    }
+    self->checkpoint->count = kept;
+}
+
+static tw_status reconcile(const shard_index *self, tw_error *err) {
+    tw_checkpoint *checkpoint = self->checkpoint;
+    tally replaced = {0};
+    tally unlisted = {0};
+    tw_store_order(checkpoint, self->first, checkpoint->count - self->first);
+    TW_TRY(find_strays(self, err));
+    drop_replaced(self, &replaced, &unlisted);
+    if (replaced.count) {
+        TW_TRY(tw_store_warn(checkpoint, self->path, err,
+                             "it replaces %zu tensor%s, such as \"%.200s\", whose old copy in %s "
+                             "is ignored",
+                             replaced.count, replaced.count == 1 ? "" : "s", replaced.example.name,
+                             replaced.example.file));
+    }
+    if (unlisted.count) {
+        TW_TRY(tw_store_warn(checkpoint, self->path, err,
+                             "it does not list %zu of its tensors, such as \"%.200s\" in %s, where "
+                             "they are. They are used all the same",
+                             unlisted.count, unlisted.example.name, unlisted.example.file));
     }
     return TW_OK;
 }
@@ -167,23 +235,20 @@ static tw_status read_shards(shard_index *self, tw_json *json, tw_error *err) {
                          "model's folder or its weights");
     }
     TW_TRY(check_missing(self, err));
-    for (size_t i = 0; i < self->count; i++) {
-        TW_TRY(warn_unlisted(self, &self->shards[i], err));
-    }
-    return TW_OK;
+    return reconcile(self, err);
 }
 
 tw_status tw_read_index(tw_checkpoint *checkpoint, const char *path, const char *component,
                         tw_error *err) {
     tw_json json;
     TW_TRY(tw_json_open(path, "a shard index", TW_MAX_HEADER_BYTES, &json, err));
-    shard_index self = {checkpoint, path, component, json_object(), NULL, 0};
+    shard_index self = {checkpoint, path, component, json_object(), .first = checkpoint->count};
     tw_status status = self.numbers ? read_shards(&self, &json, err) : TW_FAIL_ALLOC(err);
     for (size_t i = 0; i < self.count; i++) {
         free(self.shards[i].path);
-        free(self.shards[i].is_listed);
     }
     free(self.shards);
+    free(self.strays);
     json_decref(self.numbers);
     tw_json_close(&json);
     return status;
@@ -191,6 +256,9 @@ tw_status tw_read_index(tw_checkpoint *checkpoint, const char *path, const char 
 
 tw_status tw_read_file(tw_checkpoint *checkpoint, const char *path, const char *component,
                        tw_error *err) {
-    return tw_ends_with(path, ".json") ? tw_read_index(checkpoint, path, component, err)
-                                       : tw_read_weights(checkpoint, path, component, err);
+    if (tw_ends_with(path, ".json")) {
+        return tw_read_index(checkpoint, path, component, err);
+    }
+    TW_TRY(tw_read_weights(checkpoint, path, component, err));
+    return tw_read_other_parts(checkpoint, err);
 }

@@ -60,7 +60,8 @@ static uint64_t position(const tw_json *json) {
 static tw_status refuse_syntax(const tw_json *json, size_t ahead, const char *cause,
                                tw_error *err) {
     return TW_REFUSE(err, json->file->path,
-                     "its JSON is damaged at byte %" PRIu64 ": %s. " TW_DOWNLOAD_AGAIN,
+                     "its JSON is damaged at byte %" PRIu64
+                     ": %s. Correct it, or download it again",
                      position(json) + ahead, cause);
 }
 

@@ -9,7 +9,7 @@
 
 #include <jansson.h>
 
-/* For each value that is parsed whole. docs/checkpoints.md states them. */
+/* For each value that is parsed whole. docs/formats.md states them. */
 #define TW_JSON_MAX_BYTES ((size_t)16 << 20)
 #define TW_JSON_MAX_ITEMS 65536
 #define TW_JSON_MAX_DEPTH 32

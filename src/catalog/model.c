@@ -23,6 +23,7 @@ static const char *const shard_names[] = {"*-[0-9]*-of-[0-9]*.safetensors", NULL
 static const char *const other_pytorch_names[] = {"*pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt",
                                                   NULL};
 static const char *const gguf_names[] = {"*.gguf", NULL};
+static const char *const part_names[] = {"*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*.gguf", NULL};
 static const char *const config_names[] = {"config.json", NULL};
 static const char *const processor_names[] = {"tokenizer_config.json", "*processor_config.json",
                                               NULL};
@@ -123,16 +124,24 @@ static const char *find_variant(const listing *files) {
     return name ? name : find(files, diffusers_names, "*");
 }
 
+static bool are_parts_of_one(const char *a, const char *b) {
+    size_t stem = tw_less(strlen(a), strlen("00001-of-00002.gguf"));
+    size_t number = strlen("00001");
+    return b && matches_any(a, part_names, NULL) && matches_any(b, part_names, NULL) &&
+           strlen(a) == strlen(b) && strncmp(a, b, stem) == 0 &&
+           strcmp(a + stem + number, b + stem + number) == 0;
+}
+
 /* The one file or index that has some other name. */
 static tw_status choose_other(const listing *files, const char *const *patterns,
                               const char *variant, const char **chosen, tw_error *err) {
     for (size_t i = 0; i < files->count; i++) {
         const char *name = files->names[i];
         if (matches_any(name, patterns, variant) && !matches_any(name, shard_names, NULL)) {
-            if (*chosen) {
+            if (*chosen && !are_parts_of_one(*chosen, name)) {
                 return refuse_several(files, *chosen, name, err);
             }
-            *chosen = name;
+            *chosen = *chosen ? *chosen : name;
         }
     }
     return TW_OK;

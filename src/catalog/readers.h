@@ -17,10 +17,13 @@ TW_NODISCARD tw_status tw_gguf_read(tw_checkpoint *checkpoint, const tw_head *he
 TW_NODISCARD tw_status tw_read_weights(tw_checkpoint *checkpoint, const char *path,
                                        const char *component, tw_error *err);
 
+/* If `checkpoint->sources` is one part of a split file, adds the others. */
+TW_NODISCARD tw_status tw_read_other_parts(tw_checkpoint *checkpoint, tw_error *err);
+
 TW_NODISCARD tw_status tw_read_index(tw_checkpoint *checkpoint, const char *path,
                                      const char *component, tw_error *err);
 
-/* A shard index if the name ends in .json, else weights. */
+/* A shard index if the name ends in .json, else weights with all their parts. */
 TW_NODISCARD tw_status tw_read_file(tw_checkpoint *checkpoint, const char *path,
                                     const char *component, tw_error *err);
 

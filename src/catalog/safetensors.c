@@ -59,7 +59,7 @@ static bool read_sizes(const json_t *array, uint64_t *sizes) {
 
 static tw_status refuse_tensor(const header *self, const char *name, const char *fault,
                                tw_error *err) {
-    return TW_REFUSE(err, self->path, "tensor \"%.200s\" %s. " TW_DOWNLOAD_AGAIN, name, fault);
+    return TW_REFUSE(err, self->path, "tensor \"%.200s\" %s. " TW_WRITTEN_WRONGLY, name, fault);
 }
 
 static tw_status read_type(const header *self, const json_t *entry, tw_tensor *tensor,
@@ -101,7 +101,7 @@ static tw_status read_tensor(const header *self, const char *name, const json_t 
     if (range[1] - range[0] != tensor.bytes) {
         return TW_REFUSE(err, self->path,
                          "tensor \"%.200s\" has %" PRIu64 " bytes, but its shape and dtype need "
-                         "%" PRIu64 ". " TW_DOWNLOAD_AGAIN,
+                         "%" PRIu64 ". " TW_WRITTEN_WRONGLY,
                          name, range[1] - range[0], tensor.bytes);
     }
     tensor.offset = self->data_start + range[0];

@@ -118,7 +118,7 @@ bool tw_tensor_measure(tw_tensor *tensor) {
 
 tw_status tw_store_tensor(tw_checkpoint *checkpoint, const tw_tensor *tensor, tw_error *err) {
     tw_source *source = checkpoint->sources;
-    tw_entry entry = {*tensor, source};
+    tw_entry entry = {.tensor = *tensor, .source = source};
     entry.tensor.component = source->component;
     entry.tensor.file = source->file->path;
     TW_TRY(tw_store_has_room(checkpoint, source->file->path, 1, err));
@@ -156,7 +156,7 @@ tw_status tw_store_check_places(tw_checkpoint *checkpoint, uint64_t start, bool 
     for (size_t i = 0; i < source->count; i++) {
         const tw_tensor *tensor = &entries[i].tensor;
         if (tensor->offset < *end || (tensor->offset > *end && !gaps)) {
-            return TW_REFUSE(err, file->path, "tensor \"%.200s\" %s. " TW_DOWNLOAD_AGAIN,
+            return TW_REFUSE(err, file->path, "tensor \"%.200s\" %s. " TW_WRITTEN_WRONGLY,
                              tensor->name,
                              tensor->offset < *end ? "overlaps the one before it"
                                                    : "comes after a gap in the data");
@@ -186,18 +186,21 @@ static tw_status refuse_twice(const tw_entry *a, const tw_entry *b, tw_error *er
                          "it holds two tensors named \"%.200s\". Save it again", a->tensor.name);
     }
     return TW_REFUSE(err, a->tensor.file,
-                     "tensor \"%.200s\" is also in %s, so the shards come from different saves. "
-                     "Download the whole folder again",
+                     "tensor \"%.200s\" is also in %s, and nothing says which is meant. Keep the "
+                     "files of one save, or list the tensor in their index",
                      a->tensor.name, b->tensor.file);
 }
 
-tw_status tw_store_sort(tw_checkpoint *checkpoint, size_t first, size_t count, tw_error *err) {
-    if (count == 0) {
-        return TW_OK;
+void tw_store_order(tw_checkpoint *checkpoint, size_t first, size_t count) {
+    if (count > 0) {
+        qsort(checkpoint->entries + first, count, sizeof(tw_entry), compare_entries);
     }
-    tw_entry *entries = checkpoint->entries + first;
-    qsort(entries, count, sizeof *entries, compare_entries);
-    for (size_t i = 1; i < count; i++) {
+}
+
+tw_status tw_store_sort(tw_checkpoint *checkpoint, size_t first, size_t count, tw_error *err) {
+    tw_store_order(checkpoint, first, count);
+    const tw_entry *entries = checkpoint->entries;
+    for (size_t i = first + 1; i < first + count; i++) {
         if (compare_entries(&entries[i - 1], &entries[i]) == 0) {
             return refuse_twice(&entries[i - 1], &entries[i], err);
         }

@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include "catalog/catalog.h"
 
-/* Together these keep any input within 256 MiB. docs/checkpoints.md states them. */
+/* Together these keep any input within 256 MiB. docs/formats.md states them. */
 #define TW_MAX_TENSORS 1000000
 #define TW_MAX_FILES 10000
 #define TW_MAX_HEADER_BYTES 100000000
@@ -16,17 +16,28 @@
 /* `return TW_REFUSE(err, path, "the cause. The remedy", ...)` */
 #define TW_REFUSE(err, path, ...)                                                                  \
     (tw_refusal_set(err, path, __VA_ARGS__), (tw_status)TW_ERR_CHECKPOINT)
+/* The first is for bytes that were lost or spoilt. The second is for a header that parses but
+ * contradicts itself, which a new download would only repeat. */
 #define TW_DOWNLOAD_AGAIN "Download it again"
+#define TW_WRITTEN_WRONGLY "It was written that way: save it again, or tell its author"
 #define TW_CHECK_SOURCE "Check that it is a checkpoint, and report it if so"
 
 void tw_refusal_set(tw_error *err, const char *path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
+/* What a file says of the set that it is a part of; zeros if it stands alone. */
+typedef struct tw_file_part {
+    uint64_t number; /* from 0 */
+    uint64_t count;
+    uint64_t tensors; /* in all parts */
+} tw_file_part;
+
 typedef struct tw_source {
     tw_file *file;
     const char *component;
     const char *metadata;
-    size_t first; /* its entries are entries[first .. first + count), until the last sort */
+    tw_file_part part;
+    size_t first; /* its entries are entries[first .. first + count), until a wider sort */
     size_t count;
     struct tw_source *next;
 } tw_source;
@@ -34,6 +45,7 @@ typedef struct tw_source {
 typedef struct tw_entry {
     tw_tensor tensor;
     const tw_source *source;
+    bool is_listed; /* a shard index places it in this file */
 } tw_entry;
 
 struct tw_checkpoint {
@@ -78,7 +90,10 @@ TW_NODISCARD tw_status tw_store_tensor(tw_checkpoint *checkpoint, const tw_tenso
 TW_NODISCARD tw_status tw_store_check_places(tw_checkpoint *checkpoint, uint64_t start, bool gaps,
                                              uint64_t *end, tw_error *err);
 
-/* Puts entries in the public order, which tw_store_find needs. Fails if a name occurs twice. */
+/* Puts entries in the public order, which tw_store_find needs. */
+void tw_store_order(tw_checkpoint *checkpoint, size_t first, size_t count);
+
+/* The same, but fails if a name occurs twice. */
 TW_NODISCARD tw_status tw_store_sort(tw_checkpoint *checkpoint, size_t first, size_t count,
                                      tw_error *err);
 

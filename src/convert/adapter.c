@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define MERGE_ELSEWHERE "Merge it with the library that trained it"
+#define MERGE_ELSEWHERE "Such a merge needs the library that trained it"
 
 /* How the names of a module's tensors end. */
 static const struct spelling {
@@ -29,6 +29,9 @@ static const struct spelling {
     },
     {".lora_embedding_B", ".lora_embedding_A", ".weight", TW_UPDATE_EMBEDDING},
     {".lora_B.bias", ".lora_A.weight", ".bias", TW_UPDATE_ADD},
+    {".hada_w1_a", ".hada_w1_b", ".weight", TW_UPDATE_HADAMARD},
+    {".lokr_w1_a", ".lokr_w1_b", ".weight", TW_UPDATE_KRONECKER},
+    {".lokr_w1", NULL, ".weight", TW_UPDATE_KRONECKER},
     {".diff", NULL, ".weight", TW_UPDATE_ADD},
     {".diff_b", NULL, ".bias", TW_UPDATE_ADD},
     {".base_layer.weight", NULL, ".weight", TW_UPDATE_REPLACE},
@@ -71,6 +74,10 @@ static tw_status check_plain(const reader *self, const char *module, const char 
             return TW_REFUSE(err, file, "its config sets %s, so it is %s. " MERGE_ELSEWHERE,
                              variants[i], i ? "not a plain LoRA" : "a DoRA, not a plain LoRA");
         }
+    }
+    const char *type = tw_json_string(setting(self, module, "peft_type", NULL));
+    if (type && strcmp(type, "LORA") != 0) {
+        return TW_REFUSE(err, file, "its type is %.40s, not a plain LoRA. " MERGE_ELSEWHERE, type);
     }
     const char *start = tw_json_string(setting(self, module, "init_lora_weights", NULL));
     if (start && strcmp(start, "gaussian") != 0 && strcmp(start, "eva") != 0 &&
@@ -142,8 +149,11 @@ static tw_status find_alpha(const reader *self, const char *module, const json_t
 
 static tw_status find_scale(const reader *self, const char *module, tw_update *update,
                             tw_error *err) {
-    const tw_tensor *down = update->down;
+    const tw_tensor *down = update->down2 ? update->down2 : update->down;
     const tw_tensor *stored = take(self, module, ".alpha");
+    if (!down) {
+        return TW_OK; /* LyCORIS ignores alpha unless a factor has a rank */
+    }
     const json_t *configured;
     TW_TRY(find_alpha(self, module, &configured, err));
     double rank = (double)down->shape[0];
@@ -156,9 +166,20 @@ static tw_status find_scale(const reader *self, const char *module, tw_update *u
                          "a number as lora_alpha");
     }
     bool stabilised = json_is_true(setting(self, module, "use_rslora", NULL));
-    update->scale = (float)(alpha / (stabilised ? sqrt(rank) : rank));
+    update->scale = alpha / (stabilised ? sqrt(rank) : rank);
     update->fan_in_fan_out = json_is_true(setting(self, module, "fan_in_fan_out", NULL));
     return TW_OK;
+}
+
+/* The second half of a LoHa or a LoKr. */
+static bool take_second(const reader *self, const char *module, tw_update *update) {
+    bool is_kronecker = update->kind == TW_UPDATE_KRONECKER;
+    if (is_kronecker && (update->up2 = take(self, module, ".lokr_w2"))) {
+        return true;
+    }
+    update->up2 = take(self, module, is_kronecker ? ".lokr_w2_a" : ".hada_w2_a");
+    update->down2 = take(self, module, is_kronecker ? ".lokr_w2_b" : ".hada_w2_b");
+    return update->up2 && update->down2;
 }
 
 static tw_status add_update(const reader *self, const tw_tensor *up,
@@ -167,13 +188,20 @@ static tw_status add_update(const reader *self, const tw_tensor *up,
     snprintf(module.text, sizeof module.text, "%.*s",
              (int)(strlen(up->name) - strlen(spelling->up)), up->name);
     TW_TRY(check_plain(self, module.text, up->file, err));
-    tw_update update = {.kind = spelling->kind, .up = up, .scale = 1};
+    tw_update update = {.kind = spelling->kind, .up = up, .scale = 1, .unties = !*spelling->up};
     if (spelling->down) {
         update.down = take(self, module.text, spelling->down);
         if (!update.down) {
-            return TW_REFUSE(err, up->file, "\"%.200s\" has no %s beside it. " TW_DOWNLOAD_AGAIN,
+            return TW_REFUSE(err, up->file, "\"%.200s\" has no %s beside it. " TW_WRITTEN_WRONGLY,
                              up->name, spelling->down + 1);
         }
+    }
+    bool has_halves = update.kind == TW_UPDATE_HADAMARD || update.kind == TW_UPDATE_KRONECKER;
+    if (has_halves && !take_second(self, module.text, &update)) {
+        return TW_REFUSE(err, up->file,
+                         "\"%.200s\" has no second factor beside it. " TW_DOWNLOAD_AGAIN, up->name);
+    }
+    if (spelling->down || has_halves) {
         TW_TRY(find_scale(self, module.text, &update, err));
     }
     tw_adapter *adapter = self->adapter;

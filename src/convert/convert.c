@@ -141,7 +141,8 @@ static tw_status plan(tw_job *job, const char *source, tw_error *err) {
         status = plan_component(job, &job->components[i], &mapping, err);
     }
     tw_rules_close(&mapping);
-    return status == TW_OK && job->options.lora ? tw_merge_open(job, &job->merge, err) : status;
+    bool merges = job->options.lora || job->options.lora_count;
+    return status == TW_OK && merges ? tw_merge_open(job, &job->merge, err) : status;
 }
 
 static tw_status run(tw_job *job, const char *source, const char *destination, tw_error *err) {

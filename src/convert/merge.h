@@ -6,7 +6,7 @@
 
 typedef struct tw_merge tw_merge;
 
-/* Binds every update of `job->options.lora` to a weight. Close `*out` after a failure too. */
+/* Binds every update of the job's adapters to a weight. Close `*out` after a failure too. */
 TW_NODISCARD tw_status tw_merge_open(const tw_job *job, tw_merge **out, tw_error *err);
 void tw_merge_close(tw_merge *merge);
 

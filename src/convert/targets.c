@@ -25,6 +25,21 @@ static const struct {
     {"lora_te3_", "text_encoder_3"},
 };
 
+/* Where a file that holds a whole pipeline keeps each component. */
+static const struct {
+    const char *component, *prefix;
+} homes[] = {
+    {"unet", "model.diffusion_model."},
+    {"unet", "diffusion_model."},
+    {"transformer", "model.diffusion_model."},
+    {"transformer", "diffusion_model."},
+    {"text_encoder", "cond_stage_model.transformer."},
+    {"text_encoder", "conditioner.embedders.0.transformer."},
+    {"text_encoder", "text_encoders.clip_l.transformer."},
+    {"text_encoder_2", "text_encoders.clip_g.transformer."},
+    {"text_encoder_3", "text_encoders.t5xxl.transformer."},
+};
+
 /* A transformers checkpoint may be saved without the attribute that holds its base model. */
 static const char *const wrappers[] = {"", "model.", "text_model.", "text_model_"};
 
@@ -35,17 +50,32 @@ static bool add_name(json_t *names, const char *name, json_int_t number) {
            0;
 }
 
+static size_t home_length(const char *name) {
+    for (size_t i = 0; i < TW_COUNT(homes); i++) {
+        if (tw_starts_with(name, homes[i].prefix)) {
+            return strlen(homes[i].prefix);
+        }
+    }
+    return 0;
+}
+
+static void flatten(char *name) {
+    for (char *dot = name; (dot = strchr(dot, '.')) && strchr(dot + 1, '.');) {
+        *dot = '_';
+    }
+}
+
 /* From each name, also as kohya spells it, to its place in `list`. */
 static json_t *index_names(const tw_recipes *list) {
     json_t *names = json_object();
     for (size_t i = 0; names && i < list->count; i++) {
         tw_name flat;
         snprintf(flat.text, sizeof flat.text, "%s", list->items[i].name);
-        for (char *dot = flat.text; (dot = strchr(dot, '.')) && strchr(dot + 1, '.');) {
-            *dot = '_';
-        }
-        if (!add_name(names, list->items[i].name, (json_int_t)i) ||
-            !add_name(names, flat.text, (json_int_t)i)) {
+        flatten(flat.text + home_length(flat.text));
+        bool added = add_name(names, list->items[i].name, (json_int_t)i) &&
+                     add_name(names, flat.text, (json_int_t)i);
+        flatten(flat.text);
+        if (!added || !add_name(names, flat.text, (json_int_t)i)) {
             json_decref(names);
             return NULL;
         }
@@ -76,12 +106,14 @@ static bool find_exactly(const tw_job *job, const json_t *index, size_t componen
     const tw_named *weights = job->components[component].weights->items;
     if (!stored) {
         *target =
-            (tw_target){&weights[number], 0, tw_recipe_describe(weights[number].recipe)->shape[0]};
+            (tw_target){&weights[number], 0, tw_recipe_describe(weights[number].recipe)->shape[0],
+                        &job->components[component]};
         return true;
     }
     const tw_named *source = &job->components[component].sources->items[number];
     if (source->target != TW_DROPPED) {
-        *target = (tw_target){&weights[source->target], source->first_row, source->rows};
+        *target = (tw_target){&weights[source->target], source->first_row, source->rows,
+                              &job->components[component]};
     }
     return source->target != TW_DROPPED;
 }
@@ -91,6 +123,19 @@ static bool find_in(const tw_job *job, const json_t *index, size_t component, co
     for (size_t i = 0; i < TW_COUNT(wrappers); i++) {
         if (tw_starts_with(name, wrappers[i]) &&
             find_exactly(job, index, component, name + strlen(wrappers[i]), target)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool find_at_home(const tw_job *job, const json_t *index, size_t component,
+                         const char *meant, const char *name, tw_target *target) {
+    for (size_t i = 0; i < TW_COUNT(homes); i++) {
+        tw_name whole;
+        snprintf(whole.text, sizeof whole.text, "%s%s", homes[i].prefix, name);
+        if (strcmp(homes[i].component, meant ? meant : "unet") == 0 &&
+            find_exactly(job, index, component, whole.text, target)) {
             return true;
         }
     }
@@ -112,9 +157,13 @@ bool tw_targets_find(const tw_job *job, const json_t *index, const char *name, t
             return find_in(job, index, c, name + length + 1, target);
         }
         for (size_t i = 0; i < TW_COUNT(prefixes); i++) {
-            if (stands_for(component, prefixes[i].component) &&
-                tw_starts_with(name, prefixes[i].prefix) &&
-                find_in(job, index, c, name + strlen(prefixes[i].prefix), target)) {
+            const char *meant = prefixes[i].component;
+            if (!stands_for(component, meant) || !tw_starts_with(name, prefixes[i].prefix)) {
+                continue;
+            }
+            const char *rest = name + strlen(prefixes[i].prefix);
+            if (find_in(job, index, c, rest, target) ||
+                find_at_home(job, index, c, meant, rest, target)) {
                 return true;
             }
         }

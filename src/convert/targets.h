@@ -10,6 +10,7 @@
 typedef struct tw_target {
     const tw_named *weight;
     uint64_t first_row, rows;
+    const tw_component *component;
 } tw_target;
 
 /* An index of the job's names, for json_decref, or NULL if an allocation failed. */

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "device/trial.h"
 #include "os/mapping.h"
 #include "os/os.h"
 
@@ -14,6 +15,7 @@
 #define RING_MOST (256 * TW_MIB)
 #define LANE_MOST (RING_MOST / TW_MAX_LANES)
 #define LANES_LEAST 16
+#define TRIAL_BYTES (64 * TW_KIB)
 
 uint64_t tw_ring_bytes(uint64_t host_budget) {
     return tw_min(tw_max(tw_round_down(host_budget / 8, RING_LEAST), RING_LEAST), RING_MOST);
@@ -33,7 +35,7 @@ void tw_device_leave(tw_device *device) {
 }
 
 bool tw_device_pin(tw_device *device, char *memory, uint64_t bytes) {
-    if (tw_device_enter(device, NULL) != TW_OK) {
+    if (device->pins_corrupt || tw_device_enter(device, NULL) != TW_OK) {
         return false;
     }
     tw_cu_result result = device->cu.MemHostRegister(memory, bytes, TW_CU_MEMHOSTREGISTER_PORTABLE);
@@ -87,6 +89,37 @@ static tw_status make_ring(tw_device *device, uint64_t wanted, tw_error *err) {
     return TW_OK;
 }
 
+static tw_status try_ring(tw_device *device, bool *same, tw_error *err) {
+    TW_TRY(tw_device_enter(device, err));
+    char *lane = device->free_lanes[device->free_count - 1];
+    tw_status status = tw_trial_copy(&device->cu, lane, TRIAL_BYTES, same, err);
+    tw_device_leave(device);
+    /* PyTorch's cache may hold all of the GPU's memory, which is no reason to refuse the GPU. */
+    *same |= status == TW_ERR_BUDGET;
+    return status == TW_ERR_BUDGET ? TW_OK : status;
+}
+
+/* The ring's first copy is read back. Pinned memory is reached by another way than pageable. */
+static tw_status check_ring(tw_device *device, tw_error *err) {
+    bool same = false;
+    TW_TRY(try_ring(device, &same, err));
+    if (!same && device->ring_pinned) {
+        tw_device_unpin(device, device->ring, device->ring_bytes);
+        device->ring_pinned = false;
+        device->pins_corrupt = device->notice_due = true;
+        tw_error_set(&device->notice,
+                     "a test copy from pinned memory reached GPU %d changed, so none is pinned. "
+                     "Results are the same, but copies are slower. Check the driver and the IOMMU",
+                     device->ordinal);
+        TW_TRY(try_ring(device, &same, err));
+    }
+    return same ? TW_OK
+                : TW_FAIL(err, TW_ERR_DEVICE,
+                          "a test copy to GPU %d came back changed, so it cannot be trusted with "
+                          "weights: check it with nvidia-smi, or use another device",
+                          device->ordinal);
+}
+
 static tw_status start(tw_device *device, uint64_t host_budget, tw_error *err) {
     if (!host_budget) {
         tw_limits limits = TW_INIT(tw_limits);
@@ -111,7 +144,8 @@ static tw_status start(tw_device *device, uint64_t host_budget, tw_error *err) {
     tw_device_leave(device);
     TW_TRY(status);
     device->stream = stream;
-    return make_ring(device, tw_ring_bytes(host_budget), err);
+    TW_TRY(make_ring(device, tw_ring_bytes(host_budget), err));
+    return check_ring(device, err);
 }
 
 tw_status tw_device_open(int ordinal, uint64_t host_budget, tw_device **out, tw_error *err) {
@@ -146,6 +180,7 @@ static void free_fences(tw_device *device, tw_fences *fences) {
     for (tw_fence *fence = TAILQ_FIRST(fences), *next; fence; fence = next) {
         next = TAILQ_NEXT(fence, link);
         device->cu.EventDestroy(fence->event);
+        free(fence->ranges);
         free(fence);
     }
 }
@@ -182,6 +217,10 @@ void tw_device_close(tw_device *device) {
     pthread_cond_destroy(&device->lane_moved);
     pthread_mutex_destroy(&device->lock);
     free(device);
+}
+
+int tw_device_ordinal(const tw_device *device) {
+    return device->ordinal;
 }
 
 uint64_t tw_device_lane_bytes(const tw_device *device) {

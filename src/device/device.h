@@ -10,10 +10,24 @@
 
 #include "tensorweir.h"
 
+typedef struct tw_range {
+    const char *at;
+    uint64_t bytes;
+} tw_range;
+
+/* How long streams have waited for copies. Starts as zeros, and belongs to the device's lock. */
+typedef struct tw_stalls {
+    struct tw_stopwatch *first, *last; /* running, the oldest first */
+    struct tw_stopwatch *spare;
+    double seconds;
+} tw_stalls;
+
 /* The size of the ring that goes with a host budget. */
 uint64_t tw_ring_bytes(uint64_t host_budget);
 
 tw_device *tw_device_retain(tw_device *device);
+
+int tw_device_ordinal(const tw_device *device);
 
 /* A multiple of TW_IO_ALIGN, and at least 256 KiB. */
 uint64_t tw_device_lane_bytes(const tw_device *device);
@@ -33,13 +47,21 @@ TW_NODISCARD tw_status tw_device_send(tw_device *device, char *lane, char *to, c
 TW_NODISCARD tw_status tw_device_relay(tw_device *device, char *to, const char *from,
                                        uint64_t bytes, tw_error *err);
 
-/* Later copies to the range wait for the work that `stream` has now. If that cannot be ensured,
- * every later copy fails. */
-void tw_device_guard(tw_device *device, const char *at, uint64_t bytes, void *stream);
+/* Later copies to the ranges wait for the work that `stream` has now, at the cost of one event. If
+ * that cannot be ensured, every later copy fails. */
+void tw_device_guard(tw_device *device, const tw_range *ranges, size_t count, void *stream);
 
-/* Later work on `stream` waits for the copies that have been queued to the range. */
-TW_NODISCARD tw_status tw_device_await(tw_device *device, const char *at, uint64_t bytes,
-                                       void *stream, tw_error *err);
+/* Later work on `stream` waits, once, for the copies that have been queued to the ranges, unless
+ * they have ended. The wait is added to `stalls`, which may be NULL. */
+TW_NODISCARD tw_status tw_device_await(tw_device *device, const tw_range *ranges, size_t count,
+                                       void *stream, tw_stalls *stalls, tw_error *err);
+
+/* The seconds of the waits that have ended. Does not block. */
+double tw_device_stalled(tw_device *device, tw_stalls *stalls);
+void tw_device_end_stalls(tw_device *device, tw_stalls *stalls);
+
+/* Blocks until the copies that have been queued have ended, or the context has died. */
+void tw_device_flush(tw_device *device);
 
 /* Blocks until the range's copies and guarded work have ended, so that anyone may use it. */
 TW_NODISCARD tw_status tw_device_settle(tw_device *device, const char *at, uint64_t bytes,

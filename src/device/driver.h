@@ -7,14 +7,19 @@
 
 typedef unsigned tw_cu_result;
 typedef unsigned long long tw_cu_address;
+typedef struct CUmod_st *tw_cu_module;
+typedef struct CUfunc_st *tw_cu_function;
 typedef struct CUctx_st *tw_cu_context;
 typedef struct CUstream_st *tw_cu_stream;
 typedef struct CUevent_st *tw_cu_event;
 
 enum {
     TW_CU_SUCCESS = 0,
+    TW_CU_ERROR_OUT_OF_MEMORY = 2,
     TW_CU_ERROR_NOT_READY = 600,
     TW_CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
+    TW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+    TW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     TW_CU_STREAM_NON_BLOCKING = 1,
     TW_CU_EVENT_BLOCKING_SYNC = 1,
     TW_CU_EVENT_DISABLE_TIMING = 2,
@@ -33,6 +38,17 @@ enum {
     X(DevicePrimaryCtxRelease, _v2, (int))                                                         \
     X(CtxPushCurrent, _v2, (tw_cu_context))                                                        \
     X(CtxPopCurrent, _v2, (tw_cu_context *))                                                       \
+    X(CtxSynchronize, , (void))                                                                    \
+    X(DriverGetVersion, , (int *))                                                                 \
+    X(ModuleLoadData, , (tw_cu_module *, const void *))                                            \
+    X(ModuleUnload, , (tw_cu_module))                                                              \
+    X(ModuleGetFunction, , (tw_cu_function *, tw_cu_module, const char *))                         \
+    X(LaunchKernel, ,                                                                              \
+      (tw_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
+       tw_cu_stream, void **, void **))                                                            \
+    X(MemAlloc, _v2, (tw_cu_address *, size_t))                                                    \
+    X(MemFree, _v2, (tw_cu_address))                                                               \
+    X(MemcpyDtoHAsync, _v2, (void *, tw_cu_address, size_t, tw_cu_stream))                         \
     X(MemHostRegister, _v2, (void *, size_t, unsigned))                                            \
     X(MemHostUnregister, , (void *))                                                               \
     X(MemcpyHtoDAsync, _v2, (tw_cu_address, const void *, size_t, tw_cu_stream))                   \
@@ -44,6 +60,7 @@ enum {
     X(ThreadExchangeStreamCaptureMode, , (unsigned *))                                             \
     X(EventCreate, , (tw_cu_event *, unsigned))                                                    \
     X(EventDestroy, _v2, (tw_cu_event))                                                            \
+    X(EventElapsedTime, , (float *, tw_cu_event, tw_cu_event))                                     \
     X(EventQuery, , (tw_cu_event))                                                                 \
     X(EventRecord, , (tw_cu_event, tw_cu_stream))                                                  \
     X(EventSynchronize, , (tw_cu_event))

@@ -11,7 +11,7 @@
 /* By default, a look at any event fails, and spoils the graph, while any thread captures one. */
 static _Thread_local unsigned other_capture_mode;
 
-static tw_status begin(tw_device *device, tw_error *err) {
+tw_status tw_device_begin(tw_device *device, tw_error *err) {
     TW_TRY(tw_device_enter(device, err));
     other_capture_mode = TW_CU_STREAM_CAPTURE_MODE_RELAXED;
     device->cu.ThreadExchangeStreamCaptureMode(&other_capture_mode);
@@ -19,7 +19,7 @@ static tw_status begin(tw_device *device, tw_error *err) {
     return TW_OK;
 }
 
-static tw_status end(tw_device *device, tw_status status) {
+tw_status tw_device_end(tw_device *device, tw_status status) {
     pthread_mutex_unlock(&device->lock);
     device->cu.ThreadExchangeStreamCaptureMode(&other_capture_mode);
     tw_device_leave(device);
@@ -47,14 +47,21 @@ static void drain(tw_device *device, tw_cu_stream stream) {
     }
 }
 
-static bool overlaps(const tw_fence *fence, const char *at, uint64_t bytes) {
-    return (uintptr_t)fence->at < (uintptr_t)at + bytes &&
-           (uintptr_t)at < (uintptr_t)fence->at + fence->bytes;
+static bool overlaps(const tw_fence *fence, const tw_range *ranges, size_t count) {
+    for (const tw_range *a = fence->ranges; a < fence->ranges + fence->count; a++) {
+        for (const tw_range *b = ranges; b < ranges + count; b++) {
+            if ((uintptr_t)a->at < (uintptr_t)b->at + b->bytes &&
+                (uintptr_t)b->at < (uintptr_t)a->at + a->bytes) {
+                return true;
+            }
+        }
+    }
+    return false;
 }
 
-static tw_fence *last_over(tw_fences *fences, const char *at, uint64_t bytes) {
+static tw_fence *last_over(tw_fences *fences, const tw_range *ranges, size_t count) {
     tw_fence *fence = TAILQ_LAST(fences, tw_fences);
-    while (fence && !overlaps(fence, at, bytes)) {
+    while (fence && !overlaps(fence, ranges, count)) {
         fence = TAILQ_PREV(fence, tw_fences, link);
     }
     return fence;
@@ -79,13 +86,21 @@ static tw_status ensure_spare(tw_device *device, tw_error *err) {
 }
 
 /* Appends a fence behind the work that `stream` has now. */
-static tw_status record(tw_device *device, tw_fences *fences, const char *at, uint64_t bytes,
+static tw_status record(tw_device *device, tw_fences *fences, const tw_range *ranges, size_t count,
                         char *lane, void *stream, tw_error *err) {
     TW_TRY(ensure_spare(device, err));
     tw_fence *fence = TAILQ_FIRST(&device->spares);
+    if (fence->capacity < count) {
+        tw_range *grown = tw_os.realloc(fence->ranges, count * sizeof *grown);
+        TW_TRY(grown ? TW_OK : TW_FAIL_ALLOC(err));
+        fence->ranges = grown;
+        fence->capacity = count;
+    }
     TW_TRY(TW_CU(&device->cu, err, EventRecord, fence->event, stream));
     TAILQ_REMOVE(&device->spares, fence, link);
-    *fence = (tw_fence){.event = fence->event, .at = at, .bytes = bytes, .lane = lane};
+    memcpy(fence->ranges, ranges, count * sizeof *ranges);
+    fence->count = count;
+    fence->lane = lane;
     TAILQ_INSERT_TAIL(fences, fence, link);
     return TW_OK;
 }
@@ -153,8 +168,8 @@ static tw_status lend(tw_device *device, char **lane, tw_error *err) {
 }
 
 tw_status tw_device_lend(tw_device *device, char **lane, tw_error *err) {
-    TW_TRY(begin(device, err));
-    return end(device, lend(device, lane, err));
+    TW_TRY(tw_device_begin(device, err));
+    return tw_device_end(device, lend(device, lane, err));
 }
 
 void tw_device_return(tw_device *device, char *lane) {
@@ -167,15 +182,16 @@ static tw_status send_copy(tw_device *device, char *lane, char *to, const char *
                            uint64_t bytes, tw_error *err) {
     TW_TRY(check_whole(device, err));
     TW_TRY(retire_ended(device, &device->copies, err));
+    tw_range target = {to, bytes};
     /* All copies share one stream, so one wait serves every later copy to the guarded range. */
-    for (tw_fence *guard; (guard = last_over(&device->guards, to, bytes));) {
+    for (tw_fence *guard; (guard = last_over(&device->guards, &target, 1));) {
         TW_TRY(TW_CU(&device->cu, err, StreamWaitEvent, device->stream, guard->event, 0));
         retire(device, &device->guards, guard);
     }
     tw_status status =
         TW_CU(&device->cu, err, MemcpyHtoDAsync, (uintptr_t)to, from, bytes, device->stream);
     if (status == TW_OK) {
-        status = record(device, &device->copies, to, bytes, lane, device->stream, err);
+        status = record(device, &device->copies, &target, 1, lane, device->stream, err);
     }
     if (status != TW_OK) {
         drain(device, device->stream);
@@ -188,9 +204,9 @@ static tw_status send_copy(tw_device *device, char *lane, char *to, const char *
 
 tw_status tw_device_send(tw_device *device, char *lane, char *to, const char *from, uint64_t bytes,
                          tw_error *err) {
-    tw_status status = begin(device, err);
+    tw_status status = tw_device_begin(device, err);
     if (status == TW_OK) {
-        status = end(device, send_copy(device, lane, to, from, bytes, err));
+        status = tw_device_end(device, send_copy(device, lane, to, from, bytes, err));
     }
     if (status != TW_OK && lane) {
         tw_device_return(device, lane);
@@ -210,38 +226,50 @@ tw_status tw_device_relay(tw_device *device, char *to, const char *from, uint64_
     return TW_OK;
 }
 
-void tw_device_guard(tw_device *device, const char *at, uint64_t bytes, void *stream) {
-    if (!bytes || device->owner != getpid()) {
+void tw_device_guard(tw_device *device, const tw_range *ranges, size_t count, void *stream) {
+    if (!count || device->owner != getpid()) {
         return;
     }
     tw_error cause;
-    if (begin(device, &cause) != TW_OK) {
+    if (tw_device_begin(device, &cause) != TW_OK) {
         pthread_mutex_lock(&device->lock);
         mark_broken(device, &cause);
         pthread_mutex_unlock(&device->lock);
         return;
     }
     if (retire_ended(device, &device->guards, NULL) != TW_OK ||
-        record(device, &device->guards, at, bytes, NULL, stream, NULL) != TW_OK) {
+        record(device, &device->guards, ranges, count, NULL, stream, NULL) != TW_OK) {
         drain(device, stream);
     }
-    end(device, TW_OK);
+    tw_device_end(device, TW_OK);
 }
 
-tw_status tw_device_await(tw_device *device, const char *at, uint64_t bytes, void *stream,
-                          tw_error *err) {
-    TW_TRY(begin(device, err));
-    tw_status status = check_whole(device, err);
-    tw_fence *copy = last_over(&device->copies, at, bytes);
-    if (status == TW_OK && copy) {
-        status = TW_CU(&device->cu, err, StreamWaitEvent, stream, copy->event, 0);
+static tw_status await(tw_device *device, const tw_range *ranges, size_t count, void *stream,
+                       tw_stalls *stalls, tw_error *err) {
+    TW_TRY(check_whole(device, err));
+    TW_TRY(retire_ended(device, &device->copies, err));
+    tw_fence *copy = last_over(&device->copies, ranges, count);
+    return copy ? tw_wait_timed(device, stream, copy->event, stalls, err) : TW_OK;
+}
+
+tw_status tw_device_await(tw_device *device, const tw_range *ranges, size_t count, void *stream,
+                          tw_stalls *stalls, tw_error *err) {
+    TW_TRY(tw_device_begin(device, err));
+    return tw_device_end(device, await(device, ranges, count, stream, stalls, err));
+}
+
+void tw_device_flush(tw_device *device) {
+    if (tw_device_begin(device, NULL) == TW_OK) {
+        pthread_mutex_unlock(&device->lock);
+        device->cu.StreamSynchronize(device->stream);
+        pthread_mutex_lock(&device->lock);
+        tw_device_end(device, TW_OK);
     }
-    return end(device, status);
 }
 
 static tw_status settle(tw_device *device, tw_fences *fences, const char *at, uint64_t bytes,
                         tw_error *err) {
-    for (tw_fence *fence; (fence = last_over(fences, at, bytes));) {
+    for (tw_fence *fence; (fence = last_over(fences, &(tw_range){at, bytes}, 1));) {
         TW_TRY(wait_for(device, fences, fence, err));
     }
     return TW_OK;
@@ -251,11 +279,11 @@ tw_status tw_device_settle(tw_device *device, const char *at, uint64_t bytes, tw
     if (device->owner != getpid()) {
         return tw_device_enter(device, err);
     }
-    tw_status status = begin(device, err);
+    tw_status status = tw_device_begin(device, err);
     if (status == TW_OK) {
         status = settle(device, &device->copies, at, bytes, err);
         status = status == TW_OK ? settle(device, &device->guards, at, bytes, err) : status;
-        end(device, status);
+        tw_device_end(device, status);
     }
     if (status != TW_OK) {
         /* The caller may free the memory even so, and no copy must land in it then. */
@@ -278,7 +306,7 @@ tw_status tw_device_check_stream(tw_device *device, void *stream, tw_error *err)
     if (status == TW_OK && capture != TW_CU_STREAM_CAPTURE_STATUS_NONE) {
         return TW_FAIL(err, TW_ERR_UNSUPPORTED,
                        "a CUDA graph cannot hold streamed weights, since their addresses are "
-                       "reused: turn graphs off, or give the model room to stay on the GPU");
+                       "reused: turn graphs off, or free enough VRAM for the whole model");
     }
     return status;
 }
@@ -286,9 +314,10 @@ tw_status tw_device_check_stream(tw_device *device, void *stream, tw_error *err)
 tw_status tw_device_copy(tw_device *device, void *to, const void *from, uint64_t bytes,
                          void *stream, tw_error *err) {
     TW_TRY(tw_device_check_stream(device, stream, err));
-    tw_device_guard(device, to, bytes, stream);
+    tw_range target = {to, bytes};
+    tw_device_guard(device, &target, bytes != 0, stream);
     tw_status status = tw_device_relay(device, to, from, bytes, err);
-    status = status == TW_OK ? tw_device_await(device, to, bytes, stream, err) : status;
+    status = status == TW_OK ? tw_device_await(device, &target, 1, stream, NULL, err) : status;
     if (status != TW_OK) {
         tw_status ignored = tw_device_settle(device, to, bytes, NULL);
         (void)ignored;

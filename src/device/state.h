@@ -12,12 +12,12 @@
 
 #define TW_MAX_LANES 64
 
-/* An event, and the range of device memory whose copy or use it follows. */
+/* An event, and the ranges of device memory whose copy or use it follows. */
 typedef struct tw_fence {
     TAILQ_ENTRY(tw_fence) link;
     tw_cu_event event;
-    const char *at;
-    uint64_t bytes;
+    tw_range *ranges;
+    size_t count, capacity;
     char *lane; /* that a copy holds, or NULL */
 } tw_fence;
 
@@ -34,6 +34,7 @@ struct tw_device {
     char *ring;
     uint64_t ring_bytes, lane_bytes;
     bool ring_pinned;
+    bool pins_corrupt; /* the trial copy from pinned memory arrived changed */
 
     pthread_mutex_t lock; /* of all below; never held while the GPU is waited for, but on failure */
     pthread_cond_t lane_moved;
@@ -53,5 +54,13 @@ struct tw_device {
  * own back. */
 TW_NODISCARD tw_status tw_device_enter(tw_device *device, tw_error *err);
 void tw_device_leave(tw_device *device);
+
+/* Bracket work on the lists: as those two, and with the lock. The second returns `status`. */
+TW_NODISCARD tw_status tw_device_begin(tw_device *device, tw_error *err);
+tw_status tw_device_end(tw_device *device, tw_status status);
+
+/* stalls.c: makes `stream` wait for `event`, and times that on the GPU where it can. */
+TW_NODISCARD tw_status tw_wait_timed(tw_device *device, tw_cu_stream stream, tw_cu_event event,
+                                     tw_stalls *stalls, tw_error *err);
 
 #endif

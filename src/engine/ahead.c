@@ -22,7 +22,7 @@ void tw_ahead_link(tw_model *model) {
             entry->seen[0].after = entry->seen[1].after = TW_NO_WEIGHT;
             if (owned) {
                 next_owned = i;
-            } else if (!(tw_need_at(model, i)->flags & TW_WEIGHT_BY_ROW)) {
+            } else if (tw_is_regular(tw_need_at(model, i))) {
                 next_lent = i;
             }
         }
@@ -53,7 +53,7 @@ static uint32_t predict_by_analogy(const tw_model *model, uint32_t index) {
         }
         size_t next = (size_t)earlier->seen[0].after + back;
         if (next < model->needs.count && !entries[next].delivered && !tw_is_owned(model, next) &&
-            !(tw_need_at(model, next)->flags & TW_WEIGHT_BY_ROW)) {
+            tw_is_regular(tw_need_at(model, next))) {
             return (uint32_t)next;
         }
         break;
@@ -68,6 +68,18 @@ static uint32_t predict(const tw_model *model, uint32_t before, uint32_t index) 
                  entry->seen[1].after != TW_NO_WEIGHT;
     uint32_t after = entry->seen[older].after;
     return after == TW_NO_WEIGHT ? predict_by_analogy(model, index) : after;
+}
+
+/* Steps over dormant weights. */
+static uint32_t predict_awake(const tw_model *model, uint32_t before, uint32_t index) {
+    uint32_t next = predict(model, before, index);
+    for (size_t left = model->needs.count; next != TW_NO_WEIGHT && model->entries[next].dormant;
+         left--) {
+        const tw_entry *entry = &model->entries[next];
+        next = entry->seen[0].after == TW_NO_WEIGHT ? entry->following : entry->seen[0].after;
+        next = left ? next : TW_NO_WEIGHT;
+    }
+    return next;
 }
 
 void tw_ahead_learn(tw_model *model, uint32_t index) {
@@ -102,7 +114,7 @@ static bool expect(tw_model *model, uint32_t index, unsigned steps) {
     tw_slot *slot = model->entries[index].slot;
     while (!slot) {
         /* A failure here will come again, to a caller that can be told. */
-        if (tw_slot_make(model, index, TW_TO_GUESS, &slot, NULL) != TW_OK ||
+        if (tw_slot_make(model, index, TW_TO_GUESS, false, &slot, NULL) != TW_OK ||
             (!slot && !tw_window_evict(model, true))) {
             return false;
         }
@@ -111,13 +123,49 @@ static bool expect(tw_model *model, uint32_t index, unsigned steps) {
     return true;
 }
 
+/* Experts and the other weights each read ahead into half of the window. A slot that had to give
+ * way to the other kind would be read twice. */
+static bool fits_half(const tw_model *model, uint32_t index, uint64_t *taken) {
+    const tw_entry *entry = &model->entries[index];
+    const tw_need *need = tw_need_at(model, index);
+    bool mapped = entry->kept && need->verbatim && !model->gpu.device;
+    *taken += mapped || entry->place ? 0 : need->footprint;
+    uint64_t window = model->gpu.device
+                          ? tw_less(model->gpu.window_bytes, model->sizing.plan.device_experts)
+                          : model->window.limit;
+    return *taken <= tw_less(window, model->sizing.least_window) / 2;
+}
+
+static void read_expected(tw_model *model) {
+    uint64_t taken = 0;
+    size_t count = tw_min(model->expected_end - model->expected_first, TW_MOST_AHEAD);
+    const uint32_t *indices = count ? model->expected + model->expected_first : NULL;
+    /* First, so that none of those that are there gives way to another. */
+    for (unsigned steps = 1; steps <= count; steps++) {
+        tw_slot *slot = model->entries[indices[steps - 1]].slot;
+        if (slot) {
+            slot->used = false;
+            slot->due = model->clock + steps;
+        }
+    }
+    for (unsigned steps = 1; steps <= count; steps++) {
+        uint32_t index = indices[steps - 1];
+        if (!fits_half(model, index, &taken) || !expect(model, index, steps)) {
+            return;
+        }
+    }
+}
+
 static void read_lent(tw_model *model) {
     uint32_t before = model->previous;
     uint32_t index = model->current;
     uint64_t populating = 0;
+    uint64_t taken = 0;
     for (unsigned steps = 1; steps <= model->depth && populating < POPULATE_AHEAD; steps++) {
-        uint32_t next = predict(model, before, index);
-        if (next == TW_NO_WEIGHT || next == model->current || !expect(model, next, steps)) {
+        uint32_t next = predict_awake(model, before, index);
+        if (next == TW_NO_WEIGHT || next == model->current ||
+            (model->totals.expert_uses && !fits_half(model, next, &taken)) ||
+            !expect(model, next, steps)) {
             return;
         }
         const tw_slot *slot = model->entries[next].slot;
@@ -140,13 +188,14 @@ static void read_owned(tw_model *model) {
         if (index == TW_NO_WEIGHT) {
             return;
         }
-        if (model->entries[index].delivered || tw_is_gathered(model, index)) {
+        if (model->entries[index].delivered || model->entries[index].dormant ||
+            tw_is_gathered(model, index) || tw_need_at(model, index)->slices) {
             continue;
         }
         /* One weight of any size may be read ahead, if no more than two such are then alive. */
-        uint64_t size = tw_need_at(model, index)->slot;
-        bool first = ahead == 0 && (tw_need_at(model, index)->home == TW_HOME_RAM ||
-                                    model->loose + size <= 2 * model->layout.least_window);
+        uint64_t size = tw_need_at(model, index)->footprint;
+        bool first = ahead == 0 && (tw_need_at(model, index)->home != TW_HOME_STREAMED ||
+                                    model->loose + size <= 2 * model->sizing.least_window);
         ahead += size;
         if ((ahead > OWNED_AHEAD && !first) || !expect(model, index, steps)) {
             return;
@@ -155,9 +204,11 @@ static void read_owned(tw_model *model) {
 }
 
 void tw_ahead_read(tw_model *model) {
-    if (model->closed || !tw_pool.started || !LIST_EMPTY(&model->waiters)) {
+    if (model->closed || !tw_pool.started || model->waiting ||
+        (tw_pool.crowded && !model->gpu.device)) {
         return;
     }
+    read_expected(model);
     if (model->last_owned != TW_NO_WEIGHT) {
         read_owned(model);
     } else if (model->current != TW_NO_WEIGHT) {

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
+#include "device/device.h"
 #include "host/room.h"
 
 #include <inttypes.h>
@@ -14,11 +15,16 @@ tw_status tw_options_read(const tw_options *given, tw_options *out, tw_error *er
     if (out->spill_dir && !*out->spill_dir) {
         out->spill_dir = NULL;
     }
+    if (out->resident && !*out->resident) {
+        out->resident = NULL;
+    }
+    out->only_marked |= out->resident != NULL;
     if ((unsigned)out->host_mode > TW_HOST_STREAM) {
         return TW_FAIL(err, TW_ERR_ARGUMENT, "%d is not a host mode", (int)out->host_mode);
     }
-    if (out->device_budget ? out->once : out->device != NULL) {
-        return TW_FAIL(err, TW_ERR_ARGUMENT, "a device needs a device_budget, and excludes once");
+    if (tw_is_for_gpu(out) ? out->once : out->device != NULL) {
+        return TW_FAIL(err, TW_ERR_ARGUMENT,
+                       "a device needs a device_budget or device_free, and excludes once");
     }
     return TW_OK;
 }
@@ -39,11 +45,12 @@ tw_status tw_fail_budget(const char *what, uint64_t needed, uint64_t there, uint
     } else {
         TW_TRY(tw_limits_read(NULL, &limits, err));
         /* Where nothing is left, part of the margin may be missing too. */
-        uint64_t more = missing + missing / 32 + (there ? TW_MIB : 32 * TW_MIB + limits.limit / 32);
+        uint64_t more = missing + missing / 32 + (there ? TW_MIB : 2 * tw_margin(limits.limit));
         snprintf(cause, sizeof cause,
                  "The limit is %s, set by %s, and the rest of it is in use. Free some memory, or "
                  "raise the limit to %" PRIu64 "MiB or more; activations come on top",
-                 tw_size_format(limits.limit).text, limits.source, whole_mib(limits.limit + more));
+                 tw_size_format(limits.limit).text, tw_without_path(limits.source),
+                 whole_mib(limits.limit + more));
     }
     return TW_FAIL(err, TW_ERR_BUDGET,
                    "%s needs %s (%" PRIu64 " bytes) of host memory, but there is %s (%" PRIu64
@@ -54,20 +61,30 @@ tw_status tw_fail_budget(const char *what, uint64_t needed, uint64_t there, uint
 
 static tw_status fail_device(const tw_needs *needs, const tw_options *options, const tw_plan *plan,
                              tw_error *err) {
+    char gpu[32] = "the GPU";
+    if (options->device) {
+        snprintf(gpu, sizeof gpu, "cuda:%d", tw_device_ordinal(options->device));
+    }
+    char origin[160] = "";
+    if (plan->device_budget != options->device_budget) {
+        snprintf(origin, sizeof origin,
+                 ". That budget is the %s that is free on %s, less a reserve for activations",
+                 tw_size_format(options->device_free).text, gpu);
+    }
     return TW_FAIL(err, TW_ERR_BUDGET,
                    "running this model, whose largest weight is %.256s, needs %s (%" PRIu64
                    " bytes) of GPU memory, but the device_budget is %s (%" PRIu64
-                   " bytes). It must be %" PRIu64 "MiB or more%s",
+                   " bytes). It must be %" PRIu64 "MiB or more%s%s",
                    needs->largest ? needs->largest : "a table",
                    tw_size_format(plan->device_floor).text, plan->device_floor,
-                   tw_size_format(options->device_budget).text, options->device_budget,
+                   tw_size_format(plan->device_budget).text, plan->device_budget,
                    whole_mib(plan->device_floor),
-                   options->only_marked ? ", or fewer weights must be resident" : "");
+                   options->only_marked ? ", or fewer weights must be resident" : "", origin);
 }
 
 tw_status tw_fail_plan(const tw_needs *needs, const tw_options *options, const tw_plan *plan,
                        tw_error *err) {
-    if (plan->device_floor > options->device_budget) {
+    if (plan->device_floor > plan->device_budget) {
         return fail_device(needs, options, plan, err);
     }
     char ranks[32] = "";
@@ -104,16 +121,16 @@ tw_status tw_plan_make(const tw_weight *weights, size_t count, const tw_options 
     TW_TRY(tw_options_read(options, &chosen, err));
     TW_TRY(sample_room(&room, err));
     tw_needs needs;
-    tw_status status = tw_needs_list(weights, count, &needs, err);
+    tw_status status = tw_needs_list(weights, count, &chosen, &needs, err);
     if (status == TW_OK) {
         uint64_t budget = chosen.host_budget ? chosen.host_budget : room;
         tw_means means = {.budget = budget, .room = tw_max(room, budget), .ranks = chosen.ranks};
-        tw_layout layout = tw_plan_solve(&needs, &chosen, means);
-        tw_copy_sized(plan, &layout.plan);
+        tw_sizing sizing = tw_plan_solve(&needs, &chosen, means);
+        tw_copy_sized(plan, &sizing.plan);
         for (size_t i = 0; homes && i < count; i++) {
             homes[i] = needs.of[i].home;
         }
-        status = layout.plan.fits ? TW_OK : tw_fail_plan(&needs, &chosen, &layout.plan, err);
+        status = sizing.plan.fits ? TW_OK : tw_fail_plan(&needs, &chosen, &sizing.plan, err);
     }
     tw_needs_free(&needs);
     return status;

@@ -4,7 +4,7 @@
 
 #include "plan/plan.h"
 
-/* The caller's options, which may be NULL, in this release's layout and with `ranks` above 0. */
+/* The caller's options, which may be NULL, in this release's sizing and with `ranks` above 0. */
 TW_NODISCARD tw_status tw_options_read(const tw_options *given, tw_options *out, tw_error *err);
 
 /* Fails with TW_ERR_BUDGET: `what` needs `needed` bytes, and has `there`. `host_budget` is the

@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "engine/engine.h"
 
-#define SMALL (32 * TW_KIB)
+#define SMALL TW_TINY_WEIGHT
 #define BUFFER (512 * TW_KIB)
 
 bool tw_is_gathered(const tw_model *model, size_t index) {

@@ -14,23 +14,19 @@ typedef enum tier {
     BY_ROW
 } tier;
 
-void tw_keep_drop(const tw_recipe *recipe) {
-    tw_span span;
-    for (size_t i = 0; tw_recipe_span(recipe, i, &span); i++) {
-        tw_file_drop(span.file, span.offset, span.bytes);
-    }
-}
-
 void tw_keep_give_up(tw_model *model, uint32_t index) {
     tw_entry *entry = &model->entries[index];
     /* A slot that uses the mapping drops the pages itself, when it goes. */
     bool in_use = entry->slot && entry->slot->from_mapping;
+    if (entry->kept && tw_is_expert(model, index)) {
+        entry->component->experts_kept -= tw_need_at(model, index)->stored;
+    }
     entry->kept = false;
-    if (entry->resident) {
-        entry->resident = false;
-        model->resident -= tw_need_at(model, index)->stored;
+    if (entry->cached) {
+        entry->cached = false;
+        model->mapped -= tw_need_at(model, index)->stored;
         if (!in_use) {
-            tw_keep_drop(entry->recipe);
+            tw_tidy_drop_later(entry->recipe);
         }
     }
     if (in_use && entry->slot->backing == TW_IN_MAPPING) {
@@ -38,12 +34,36 @@ void tw_keep_give_up(tw_model *model, uint32_t index) {
     }
 }
 
-void tw_keep_mark_resident(tw_model *model, uint32_t index) {
+void tw_keep_mark_cached(tw_model *model, uint32_t index) {
     tw_entry *entry = &model->entries[index];
-    if (entry->kept && !entry->resident) {
-        entry->resident = true;
-        model->resident += tw_need_at(model, index)->stored;
+    if (entry->kept && !entry->cached) {
+        entry->cached = true;
+        model->mapped += tw_need_at(model, index)->stored;
     }
+}
+
+static bool cycles(const tw_model *model, uint32_t index) {
+    return !tw_is_owned(model, index) && tw_is_regular(tw_need_at(model, index));
+}
+
+void tw_keep_set_dormant(tw_model *model, uint32_t index, bool dormant) {
+    tw_entry *entry = &model->entries[index];
+    if (entry->dormant != dormant) {
+        uint64_t bytes = cycles(model, index) ? tw_need_at(model, index)->bytes : 0;
+        entry->component->bytes += dormant ? -bytes : bytes;
+        entry->dormant = dormant;
+        model->homes_changed = true;
+    }
+    if (dormant && entry->kept && tw_has_other_home(model, index)) {
+        tw_keep_give_up(model, index);
+    }
+}
+
+void tw_keep_stop(tw_model *model, const tw_error *cause) {
+    tw_error_set(tw_notice_new(model, TW_NOTICE_UNMAPPED), "%s. Weights will be %s", cause->message,
+                 model->sizing.plan.stays ? "copied into ram" : "read again on every use");
+    model->cannot_map = true;
+    tw_keep_choose();
 }
 
 bool tw_keep_map(tw_model *model, uint32_t index) {
@@ -51,18 +71,15 @@ bool tw_keep_map(tw_model *model, uint32_t index) {
     tw_error cause;
     for (size_t i = 0; tw_recipe_span(model->entries[index].recipe, i, &span); i++) {
         if (tw_file_map(span.file, &cause) != TW_OK) {
-            tw_error_set(tw_notice_new(model, TW_NOTICE_UNMAPPED),
-                         "%s. Weights will be read again on every use", cause.message);
-            model->cannot_map = true;
-            tw_keep_choose();
+            tw_keep_stop(model, &cause);
             return false;
         }
     }
     return true;
 }
 
-static bool may_keep(const tw_model *model, const tw_need *need) {
-    tw_host_mode mode = tw_keeping_mode(&model->options, &model->layout);
+bool tw_may_keep(const tw_model *model, const tw_need *need) {
+    tw_host_mode mode = tw_keeping_mode(&model->options, &model->sizing);
     return !model->cannot_map && (mode == TW_HOST_MMAP || (mode == TW_HOST_AUTO && !need->remote));
 }
 
@@ -71,7 +88,7 @@ static tier tier_of(const tw_entry *entry, const tw_need *need) {
         return BY_ROW;
     }
     bool recent = entry->component->passes - entry->pass <= RECENT_PASSES;
-    return recent && !entry->place ? RECENT : SKIPPED;
+    return recent && !entry->place && !entry->dormant ? RECENT : SKIPPED;
 }
 
 static void choose_in(const tw_component *component, tier which, uint64_t *room) {
@@ -80,11 +97,12 @@ static void choose_in(const tw_component *component, tier which, uint64_t *room)
         uint32_t index = model->needs.order[i];
         const tw_need *need = tw_need_at(model, index);
         tw_entry *entry = &model->entries[index];
-        if (tw_has_other_home(model, index) || tier_of(entry, need) != which) {
+        if (tw_has_other_home(model, index) || tw_is_routed(need) ||
+            tier_of(entry, need) != which) {
             continue;
         }
         bool fits = need->stored <= tw_min(*room, model->keep_left);
-        if (may_keep(model, need) && (fits || model->options.host_mode == TW_HOST_MMAP)) {
+        if (tw_may_keep(model, need) && (fits || model->options.host_mode == TW_HOST_MMAP)) {
             entry->kept = true;
             *room = tw_less(*room, need->stored);
             model->keep_left = tw_less(model->keep_left, need->stored);
@@ -101,17 +119,17 @@ static void choose_in(const tw_component *component, tier which, uint64_t *room)
 static void prepare(tw_model *model) {
     const tw_options *options = &model->options;
     uint64_t fixed =
-        options->ranks * (model->layout.plan.ram + model->layout.beside + tw_bounce_bytes(model)) +
+        options->ranks * (model->ram_planned + model->sizing.beside + tw_bounce_bytes(model)) +
         tw_max(model->loose_peak[0], model->loose_peak[1]);
     uint64_t budget = options->host_budget ? tw_less(options->host_budget, fixed) : UINT64_MAX;
     uint64_t stored = 0;
-    model->streams = model->rereads = false;
+    model->streams = model->rereads = model->homes_changed = false;
     for (size_t i = 0; i < model->needs.count; i++) {
         const tw_need *need = tw_need_at(model, i);
-        if (!tw_is_owned(model, i)) {
+        if (!tw_is_owned(model, i) && !model->entries[i].dormant) {
             stored += need->stored;
             model->streams |=
-                !(need->flags & TW_WEIGHT_BY_ROW) && !(need->verbatim && may_keep(model, need));
+                !(need->flags & TW_WEIGHT_BY_ROW) && !(need->verbatim && tw_may_keep(model, need));
         }
     }
     model->streams |=
@@ -119,19 +137,26 @@ static void prepare(tw_model *model) {
     if (!model->streams && model->window.touched) {
         tw_window_trim(model, 0);
     }
-    model->keep_left = tw_less(budget, model->streams ? options->ranks * model->layout.window : 0);
+    model->keep_left = tw_less(budget, model->streams ? options->ranks * model->sizing.window : 0);
 }
 
 void tw_keep_choose(void) {
+    assert(tw_pool_is_held);
     uint64_t room = tw_pool.keep_room;
     tw_model *model;
     LIST_FOREACH (model, &tw_pool.models, link) {
         prepare(model);
+    }
+    tw_monitor_share_windows();
+    LIST_FOREACH (model, &tw_pool.models, link) {
         room = tw_less(room, tw_claim(model));
     }
-    const tw_component *component;
+    tw_component *component;
     TAILQ_FOREACH (component, &tw_pool.components, by_priority) {
         choose_in(component, RECENT, &room);
+        uint64_t experts = tw_experts_fit(component, tw_min(room, component->model->keep_left));
+        room -= experts;
+        component->model->keep_left -= experts;
         choose_in(component, SKIPPED, &room);
     }
     TAILQ_FOREACH (component, &tw_pool.components, by_priority) {
@@ -140,7 +165,7 @@ void tw_keep_choose(void) {
 }
 
 /* A component overtakes one that has run only once, or not since its own last pass began. Two
- * that take turns therefore keep their places, and do not evict each other. */
+ * that take turns therefore keep their order, and do not evict each other. */
 static void begin_pass(tw_component *component) {
     tw_component *other = TAILQ_FIRST(&tw_pool.components);
     while (other != component && other->passes > 1 && other->last_used > component->pass_began) {

@@ -46,7 +46,7 @@ static tw_status list_entries(tw_model *model, const tw_weight *weights, tw_erro
         components++;
     }
     model->components = tw_os.calloc(components + 1, sizeof *model->components);
-    model->entries = tw_os.calloc(count + 1, sizeof *model->entries);
+    model->entries = tw_os.calloc(model->needs.total + 1, sizeof *model->entries);
     if (!model->components || !model->entries) {
         return TW_FAIL_ALLOC(err);
     }
@@ -54,7 +54,8 @@ static tw_status list_entries(tw_model *model, const tw_weight *weights, tw_erro
     for (size_t i = 0; i < count; i++) {
         if (!component || i == component->end) {
             component = &model->components[model->component_count++];
-            *component = (tw_component){model, i, .end = tw_component_end(&model->needs, i)};
+            *component = (tw_component){model, i, .end = tw_component_end(&model->needs, i),
+                                        .ceiling = UINT64_MAX};
         }
         tw_weight weight = tw_weight_at(weights, i);
         tw_entry *entry = &model->entries[i];
@@ -63,7 +64,7 @@ static tw_status list_entries(tw_model *model, const tw_weight *weights, tw_erro
         TW_TRY(take_source(model, &weight, entry, err));
         model->fingerprint = fingerprint(model->fingerprint, entry->recipe);
     }
-    return TW_OK;
+    return tw_experts_list(model, err);
 }
 
 static tw_status describe(tw_model *model, const tw_weight *weights, size_t count,
@@ -71,19 +72,26 @@ static tw_status describe(tw_model *model, const tw_weight *weights, size_t coun
     TW_TRY(tw_options_read(options, &model->options, err));
     if (model->options.device) {
         model->gpu = (tw_gpu){tw_device_retain(model->options.device), .owner = getpid()};
-    } else if (model->options.device_budget) {
-        return TW_FAIL(err, TW_ERR_ARGUMENT, "a device_budget needs a device");
+    } else if (tw_is_for_gpu(&model->options)) {
+        return TW_FAIL(err, TW_ERR_ARGUMENT, "a device_budget or device_free needs a device");
     }
     if (model->options.spill_dir) {
         model->options.spill_dir = model->spill_dir = tw_strdup(model->options.spill_dir);
         TW_TRY(model->spill_dir ? TW_OK : TW_FAIL_ALLOC(err));
     }
-    TW_TRY(tw_needs_list(weights, count, &model->needs, err));
+    TW_TRY(tw_needs_list(weights, count, &model->options, &model->needs, err));
+    if (model->needs.unmatched) {
+        const char *resident = model->options.resident;
+        const char *quote = resident[strspn(resident, "0123456789")] ? "'" : "";
+        tw_error_set(tw_notice_new(model, TW_NOTICE_UNMATCHED),
+                     "resident=%s%.256s%s selects no weight; their names are like %.256s", quote,
+                     resident, quote, tw_weight_at(weights, count / 2).name);
+    }
     return list_entries(model, weights, err);
 }
 
 /* Plans for `room`, which `ranks` processes share. */
-static tw_layout solve(tw_model *model, uint64_t room, unsigned ranks) {
+static tw_sizing solve(tw_model *model, uint64_t room, unsigned ranks) {
     uint64_t setting = model->options.host_budget;
     if (model->gpu.device) {
         /* The plan counts the ring, which has left the room already. */
@@ -112,33 +120,36 @@ static tw_status plan(tw_model *model, tw_error *err) {
         ranks = (unsigned)tw_max(ranks, peers->replicas + 1);
     }
     uint64_t part = tw_min(room / tw_max(ranks, peers->count + 1), tw_less(room, peers->floor));
-    model->layout = solve(model, part * ranks, ranks);
-    if (!model->layout.plan.fits) {
+    model->sizing = solve(model, part * ranks, ranks);
+    if (!model->sizing.plan.fits) {
         ranks = 1;
-        model->layout = solve(model, tw_less(room, peers->floor), ranks);
+        model->sizing = solve(model, tw_less(room, peers->floor), ranks);
     }
     model->options.ranks = ranks;
-    return model->layout.plan.fits
+    return model->sizing.plan.fits
                ? TW_OK
-               : tw_fail_plan(&model->needs, &model->options, &model->layout.plan, err);
+               : tw_fail_plan(&model->needs, &model->options, &model->sizing.plan, err);
 }
 
 static void adopt_plan(tw_model *model) {
-    const tw_plan *made = &model->layout.plan;
-    model->window.limit = model->layout.window;
-    model->ram_pending = made->ram;
-    tw_gpu_adopt_plan(model);
+    const tw_plan *made = &model->sizing.plan;
+    model->floor = model->gpu.device ? 0 : model->sizing.least_window;
+    model->ram_planned = model->ram_pending = made->ram;
+    model->options.resident = NULL; /* the caller's, and only for planning */
     for (size_t i = 0; i < model->needs.count; i++) {
         const tw_need *need = tw_need_at(model, i);
-        bool cycles = !tw_is_owned(model, i) && !(need->flags & TW_WEIGHT_BY_ROW);
+        bool cycles = !tw_is_owned(model, i) && tw_is_regular(need);
         model->entries[i].component->bytes += cycles ? need->bytes : 0;
+        tw_keep_set_dormant(model, (uint32_t)i, need->home == TW_HOME_DEVICE);
     }
+    tw_experts_adopt_plan(model);
     tw_ahead_link(model);
     if (made->spill) {
-        tw_error_set(tw_notice_new(model, TW_NOTICE_SPILL),
-                     "up to %s will be written to %s, once, to keep weights that are used again in "
-                     "their narrower dtype. Turn spill_dir off to write nothing",
-                     tw_size_format(made->spill).text, model->spill_dir);
+        tw_error_set(
+            tw_notice_new(model, TW_NOTICE_SPILL),
+            "up to %s of temporary copies will be written to %s, to make later reads smaller. "
+            "spill_dir=False forbids that",
+            tw_size_format(made->spill).text, model->spill_dir);
     } else {
         model->options.spill_dir = NULL;
     }
@@ -146,8 +157,8 @@ static void adopt_plan(tw_model *model) {
 
 /* The model is listed before it is planned, so that ranks that start together see its floor. */
 static tw_status join_pool(tw_model *model, tw_error *err) {
-    tw_layout least = tw_plan_solve(&model->needs, &model->options, (tw_means){.ranks = 1});
-    model->layout.least_window = least.plan.floor;
+    tw_sizing least = tw_plan_solve(&model->needs, &model->options, (tw_means){.ranks = 1});
+    model->floor = least.plan.floor;
     tw_pool.lowest[0] = tw_pool.lowest[1] = UINT64_MAX;
     LIST_INSERT_HEAD(&tw_pool.models, model, link);
     tw_pool.asleep = true;
@@ -167,36 +178,45 @@ static tw_status join_pool(tw_model *model, tw_error *err) {
 
 /* Frees all but what leases that outlive the model need: the window, and the counts. */
 static void empty(tw_model *model) {
-    for (size_t i = 0; model->entries && i < model->needs.count; i++) {
-        free(model->entries[i].name);
+    for (size_t i = 0; model->entries && i < model->needs.total; i++) {
+        free(i < model->needs.count ? model->entries[i].name : NULL); /* a slice has its stack's */
         tw_recipe_free(model->entries[i].recipe);
     }
     for (size_t i = 0; i < model->component_count; i++) {
         tw_file_release(model->components[i].spill);
     }
-    if (model->lanes) {
-        munmap(model->lanes, tw_bounce_bytes(model));
+    if (model->bounces) {
+        munmap(model->bounces, tw_bounce_bytes(model));
     }
     free(model->entries);
+    free(model->expected);
     free(model->components);
     free(model->spill_dir);
     tw_needs_free(&model->needs);
     tw_reader_close(&model->gather);
     pthread_mutex_destroy(&model->gather_lock);
-    model->emptied = true;
 }
 
-void tw_model_settle(tw_model *model) {
-    if (!model->emptied) {
-        return;
+static void destroy(tw_model *model) {
+    assert(!model->slots && TAILQ_EMPTY(&model->passing)); /* invariant 6 */
+    tw_device_close(model->gpu.device);
+    free(model);
+}
+
+void tw_model_unlock(tw_model *model) {
+    char *window = NULL;
+    uint64_t bytes = model->sizing.window;
+    if (model->emptied && !model->window.live && !model->gpu.device) {
+        window = model->window.base;
+        model->window.base = NULL;
     }
-    if (model->window.base && !model->window.live && !model->gpu.device) {
-        munmap(model->window.base, model->layout.window);
-        model->window = (tw_window){0};
+    bool last = model->emptied && !model->slots;
+    tw_pool_unlock();
+    if (window) {
+        munmap(window, bytes);
     }
-    if (!model->slots) {
-        tw_device_close(model->gpu.device);
-        free(model);
+    if (last) {
+        destroy(model);
     }
 }
 
@@ -208,20 +228,25 @@ tw_status tw_model_open(const tw_weight *weights, size_t count, const tw_options
         return TW_FAIL_ALLOC(err);
     }
     TAILQ_INIT(&model->passing);
+    model->window.trim_from = UINT64_MAX;
     pthread_mutex_init(&model->gather_lock, NULL);
     model->totals.size = sizeof model->totals;
     tw_status status = describe(model, weights, count, options, err);
     if (status == TW_OK) {
-        tw_pool_enter();
+        tw_pool_join();
+        tw_pool_lock();
         status = join_pool(model, err);
-        tw_pool_leave();
+        tw_pool_unlock();
+        if (status != TW_OK) {
+            tw_pool_leave();
+        }
     }
     if (status != TW_OK) {
         empty(model);
-        tw_model_settle(model);
+        destroy(model);
         return status;
     }
-    status = model->gpu.device ? tw_gpu_start(model, err) : TW_OK;
+    status = model->gpu.device ? tw_pinned_start(model, err) : TW_OK;
     if (status != TW_OK) {
         tw_model_close(model);
         return status;
@@ -234,81 +259,97 @@ void tw_model_close(tw_model *model) {
     if (!model) {
         return;
     }
-    tw_pool_enter();
+    tw_pool_lock();
     model->closed = true;
     tw_narrow_stop(model);
     LIST_REMOVE(model, link);
     for (size_t i = 0; i < model->component_count; i++) {
         TAILQ_REMOVE(&tw_pool.components, &model->components[i], by_priority);
     }
-    for (size_t i = 0; i < model->needs.count; i++) {
+    for (size_t i = 0; i < model->needs.total; i++) {
         if (model->entries[i].slot) {
             tw_slot_detach(model->entries[i].slot);
         }
     }
-    while (model->running) {
+    /* Another thread's litter may hold the last reference to one of this model's files. */
+    while (model->running || tw_pool.sweeping) {
         pthread_cond_wait(&tw_pool.changed, &tw_pool.lock);
     }
-    tw_gpu_stop(model);
     tw_window_trim(model, 0);
-    empty(model);
-    tw_model_settle(model);
+    tw_window_tidy(model);
     tw_keep_choose();
+    tw_pool_unlock();
+    tw_gpu_stop(model);
+    empty(model);
+    tw_pool_lock();
+    model->emptied = true;
+    tw_model_unlock(model);
     tw_pool_leave();
 }
 
-tw_status tw_model_enter(tw_model *model, size_t index, tw_error *err) {
-    if (index >= model->needs.count) {
-        return TW_FAIL(err, TW_ERR_ARGUMENT, "the model has %zu weights, and so no number %zu",
-                       model->needs.count, index);
+tw_status tw_model_enter(tw_model *model, const size_t *indices, size_t count, tw_error *err) {
+    for (size_t i = 0; i < count; i++) {
+        if (indices[i] >= model->needs.total) {
+            return TW_FAIL(err, TW_ERR_ARGUMENT, "the model has %zu weights, and so no number %zu",
+                           model->needs.count, indices[i]);
+        }
     }
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     while (tw_pool.forking) {
         pthread_cond_wait(&tw_pool.changed, &tw_pool.lock);
     }
     tw_status status = tw_pool_wake(model, err);
     if (status != TW_OK) {
-        pthread_mutex_unlock(&tw_pool.lock);
+        tw_pool_unlock();
     }
     return status;
 }
 
 const tw_plan *tw_model_plan(const tw_model *model) {
-    return &model->layout.plan;
+    return &model->sizing.plan;
 }
 
 tw_home tw_model_home(tw_model *model, size_t index) {
     tw_home home = TW_HOME_STREAMED;
-    pthread_mutex_lock(&tw_pool.lock);
-    if (index < model->needs.count && tw_need_at(model, index)->home == TW_HOME_RAM) {
-        home = TW_HOME_RAM;
-    } else if (index < model->needs.count && model->entries[index].planned >= TW_HOME_RAM) {
-        home = model->entries[index].planned;
-    } else if (index < model->needs.count && model->entries[index].kept) {
-        home = TW_HOME_MAPPED;
+    tw_pool_lock();
+    if (index < model->needs.total) {
+        home = tw_need_at(model, index)->home;
+        if (home < TW_HOME_RAM && !tw_is_owned(model, index)) {
+            home = model->entries[index].kept ? TW_HOME_MAPPED : TW_HOME_STREAMED;
+        }
     }
-    pthread_mutex_unlock(&tw_pool.lock);
+    tw_pool_unlock();
     return home;
 }
 
 void tw_model_stats(tw_model *model, tw_stats *stats) {
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     tw_stats now = model->totals;
     uint64_t window = model->loose ? model->window.warm : model->window.touched;
     now.window = tw_max(window, model->window.live) + model->loose;
     if (model->gpu.device) {
-        now.window = model->layout.plan.window;
+        now.window = model->sizing.plan.window;
         now.device = model->gpu.window_bytes + model->gpu.placed;
     }
     now.ram = model->ram;
-    now.mapped = model->resident;
+    now.mapped = model->mapped;
     for (size_t i = 0; i < model->needs.count; i++) {
         const tw_need *need = tw_need_at(model, i);
         const tw_entry *entry = &model->entries[i];
-        bool held = need->home == TW_HOME_RAM || entry->kept || entry->place || entry->ram_copy;
+        bool plain = need->home == TW_HOME_MAPPED && tw_is_owned(model, i);
+        bool held =
+            need->home == TW_HOME_RAM || plain || entry->kept || entry->place || entry->resident;
+        now.device += !entry->resident ? 0 : need->for_good ? tw_used_bytes(need) : need->bytes;
         now.streamed += held ? 0 : need->stored;
     }
-    pthread_mutex_unlock(&tw_pool.lock);
+    for (size_t i = model->needs.count; i < model->needs.total; i++) {
+        now.streamed =
+            tw_less(now.streamed, model->entries[i].kept ? tw_need_at(model, i)->stored : 0);
+    }
+    tw_pool_unlock();
+    if (model->gpu.device) {
+        now.stall_seconds += tw_device_stalled(model->gpu.device, &model->gpu.stalls);
+    }
     tw_copy_sized(stats, &now);
 }
 
@@ -333,11 +374,11 @@ void tw_notice_buffered(tw_model *model, const tw_recipe *recipe) {
 }
 
 bool tw_model_notice(tw_model *model, tw_error *notice) {
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     bool any = model->notices_read < model->notices_made;
     if (any) {
         *notice = model->notices[model->notices_read++];
     }
-    pthread_mutex_unlock(&tw_pool.lock);
+    tw_pool_unlock();
     return any;
 }

@@ -7,6 +7,8 @@
 #include "os/os.h"
 
 #define TICK_SECONDS 0.02
+/* While no model is in use, but pinned memory may have to give way. */
+#define DOZE_SECONDS 0.2
 #define LEAST_EPOCH_SECONDS 0.1
 
 /* Ticks without a use after which a model gives back its buffers. */
@@ -20,27 +22,76 @@ static uint64_t held_by(const tw_model *model) {
     return model->window.warm + model->loose_filled;
 }
 
+static bool claims_window(const tw_model *model) {
+    return model->streams && !model->gpu.device &&
+           (model->idle_ticks < REST_IF_ANOTHER_RUNS || model->window.touched);
+}
+
 uint64_t tw_claim(const tw_model *model) {
-    bool active = model->idle_ticks < REST_IF_ANOTHER_RUNS || model->window.touched;
-    uint64_t window = model->streams && active ? model->window.limit : 0;
-    return tw_max(window, model->window.touched) + model->ram_pending +
-           tw_max(model->loose_peak[0], model->loose_peak[1]);
+    return tw_max(claims_window(model) ? model->window.limit : 0, model->window.touched) +
+           model->ram_pending + tw_max(model->loose_peak[0], model->loose_peak[1]);
+}
+
+static uint64_t held_by_others(const tw_model *model) {
+    uint64_t bytes = 0;
+    const tw_model *other;
+    LIST_FOREACH (other, &tw_pool.models, link) {
+        bytes += other == model ? 0 : other->window.touched + other->loose;
+    }
+    return bytes;
+}
+
+/* What the limit leaves for a model's window and loose slots. */
+static uint64_t room_for(const tw_model *model) {
+    uint64_t taken = tw_max(tw_pool.peers.held, tw_pool.peers.floor) + held_by_others(model);
+    const tw_model *other;
+    LIST_FOREACH (other, &tw_pool.models, link) {
+        taken += other->ram_pending;
+    }
+    return tw_less(tw_pool.room, taken);
 }
 
 uint64_t tw_allowance(const tw_model *model, bool *by_setting) {
-    uint64_t taken = tw_max(tw_pool.peers.held, tw_pool.peers.floor);
-    const tw_model *other;
-    LIST_FOREACH (other, &tw_pool.models, link) {
-        taken += other->ram_pending + (other == model ? 0 : other->window.touched + other->loose);
-    }
-    uint64_t real = tw_less(tw_pool.room, taken);
+    uint64_t real = room_for(model);
     uint64_t set = tw_less(model->options.host_budget / model->options.ranks,
-                           model->layout.plan.ram + tw_bounce_bytes(model));
+                           model->ram_planned + tw_bounce_bytes(model));
     bool binds = model->options.host_budget && set <= real;
     if (by_setting) {
         *by_setting = binds;
     }
-    return tw_max(binds ? set : real, model->layout.least_window);
+    return tw_max(binds ? set : real, model->floor) + model->orphaned;
+}
+
+bool tw_is_crowded(const tw_model *model, uint64_t bytes) {
+    return held_by_others(model) && bytes > room_for(model);
+}
+
+void tw_monitor_share_windows(void) {
+    uint64_t wanted = 0;
+    tw_model *model;
+    LIST_FOREACH (model, &tw_pool.models, link) {
+        wanted += claims_window(model) ? model->sizing.window : 0;
+    }
+    LIST_FOREACH (model, &tw_pool.models, link) {
+        uint64_t own = model->sizing.window;
+        uint64_t all = wanted + (claims_window(model) ? 0 : own);
+        if (all > tw_pool.window_room) {
+            double part = (double)own / (double)all;
+            own = tw_round_down((uint64_t)(part * (double)tw_pool.window_room), TW_IO_ALIGN);
+        }
+        model->window.limit = tw_max(own, model->floor);
+        if (model->window.touched > model->window.limit) {
+            tw_window_trim(model, model->window.limit);
+        }
+    }
+}
+
+void tw_monitor_note_use(tw_model *model) {
+    bool rested = model->idle_ticks >= REST_IF_ANOTHER_RUNS;
+    model->idle_ticks = 0;
+    if (rested) {
+        tw_monitor_share_windows();
+    }
 }
 
 static void add_figures(uint64_t figures[TW_FIGURES]) {
@@ -48,32 +99,17 @@ static void add_figures(uint64_t figures[TW_FIGURES]) {
     LIST_FOREACH (model, &tw_pool.models, link) {
         figures[TW_HELD] += held_by(model);
         figures[TW_CLAIMED] += tw_claim(model);
-        figures[TW_FLOOR] += model->layout.least_window + model->ram_pending;
-        figures[TW_KEPT] += model->resident;
+        figures[TW_FLOOR] += model->floor + model->ram_pending;
+        figures[TW_KEPT] += model->mapped;
         figures[TW_WEIGHTS] += model->fingerprint;
     }
-}
-
-/* Of a sample, the part that reads files, and needs no lock. */
-static tw_status measure(uint64_t resident, uint64_t *room, tw_error *err) {
-    tw_host_room sample;
-    TW_TRY(tw_host_sample(tw_pool.host, &sample, err));
-    *room = tw_room_for_weights(&sample, resident);
-    return TW_OK;
 }
 
 /* Small changes are ignored, so that the kept set stays put while the room wavers. */
 static void share_out(uint64_t room, uint64_t claimed) {
     const tw_peers *peers = &tw_pool.peers;
-    uint64_t half_share = tw_round_down(room / (peers->count + 1) / 2, TW_IO_ALIGN);
-    tw_model *model;
-    LIST_FOREACH (model, &tw_pool.models, link) {
-        const tw_layout *layout = &model->layout;
-        model->window.limit = tw_max(tw_min(layout->window, half_share), layout->least_window);
-        if (model->window.touched > model->window.limit) {
-            tw_window_trim(model, model->window.limit);
-        }
-    }
+    tw_pool.window_room = room / (peers->count + 1) / 2;
+    tw_monitor_share_windows();
     uint64_t cache = tw_less(room, peers->claimed + claimed);
     uint64_t ours = tw_max(cache / (peers->sets + 1), tw_less(cache, peers->kept));
     uint64_t step = ours / 128;
@@ -98,22 +134,48 @@ static uint64_t arriving(void) {
 static void apply(uint64_t unused, uint64_t held) {
     uint64_t figures[TW_FIGURES] = {0};
     add_figures(figures);
-    /* Post before looking: of two that start together, at least one then sees the other. */
-    tw_seat_post(&tw_pool.seat, figures);
-    tw_pool.peers = tw_seat_look(&tw_pool.seat);
     tw_pool.room = unused + tw_min(held, figures[TW_HELD]) + tw_pool.peers.held;
     tw_pool.lowest[0] = tw_min(tw_pool.lowest[0], tw_pool.room + arriving());
     uint64_t lowest = tw_min(tw_pool.lowest[0], tw_pool.lowest[1]);
     share_out(tw_min(lowest, tw_pool.room), figures[TW_CLAIMED]);
+    tw_model *model;
+    LIST_FOREACH (model, &tw_pool.models, link) {
+        tw_pinned_review(model);
+    }
+}
+
+/* One thread samples at a time: it has the seat to itself, and no older sample follows its own.
+ * After a failure the last sample stands. */
+static tw_status sample(uint64_t *unused, tw_error *err) {
+    while (tw_pool.sampling) {
+        pthread_cond_wait(&tw_pool.changed, &tw_pool.lock);
+    }
+    uint64_t figures[TW_FIGURES] = {0};
+    add_figures(figures);
+    uint64_t mapped = figures[TW_KEPT];
+    /* The kernel will take an idle process's cache first, so others may plan on that room. */
+    figures[TW_KEPT] = tw_pool.asleep ? 0 : mapped;
+    tw_pool.sampling = true;
+    tw_pool_begin_io(NULL);
+    tw_host_room host;
+    tw_status status = tw_host_sample(tw_pool.host, &host, err);
+    *unused = status == TW_OK ? tw_room_for_weights(&host, mapped) : 0;
+    /* Post before looking: of two that start together, at least one then sees the other. */
+    tw_seat_post(&tw_pool.seat, figures);
+    tw_peers peers = tw_seat_look(&tw_pool.seat);
+    tw_pool_end_io(NULL);
+    tw_pool.sampling = false;
+    pthread_cond_broadcast(&tw_pool.changed);
+    if (status == TW_OK) {
+        tw_pool.peers = peers;
+        apply(*unused, figures[TW_HELD]);
+    }
+    return status;
 }
 
 tw_status tw_monitor_sample(tw_error *err) {
-    uint64_t figures[TW_FIGURES] = {0};
-    uint64_t unused = 0;
-    add_figures(figures);
-    TW_TRY(measure(figures[TW_KEPT], &unused, err));
-    apply(unused, figures[TW_HELD]);
-    return TW_OK;
+    uint64_t unused;
+    return sample(&unused, err);
 }
 
 void tw_monitor_end_epoch(void) {
@@ -132,16 +194,18 @@ void tw_monitor_end_epoch(void) {
 }
 
 /* Returns whether any model has been used of late. */
-static bool rest_idle_models(uint64_t held) {
+static bool rest_idle_models(void) {
+    uint64_t held = 0;
     unsigned least_idle = REST;
     tw_model *model;
     LIST_FOREACH (model, &tw_pool.models, link) {
+        held += held_by(model);
         least_idle = (unsigned)tw_min(least_idle, model->idle_ticks);
     }
     unsigned patience = held > tw_pool.room / 2 ? REST_IF_CROWDED : REST_IF_ANOTHER_RUNS;
     LIST_FOREACH (model, &tw_pool.models, link) {
         if (model->idle_ticks >= (least_idle == 0 ? patience : REST) &&
-            (model->window.touched || model->lanes)) {
+            (model->window.touched || model->bounces_warm)) {
             tw_window_rest(model);
         }
         model->idle_ticks += model->idle_ticks < REST;
@@ -158,45 +222,40 @@ static bool is_short_of_room(void) {
     return rereads;
 }
 
+static bool has_ram_to_give(void) {
+    bool any = false;
+    const tw_model *model;
+    LIST_FOREACH (model, &tw_pool.models, link) {
+        any |= tw_pinned_may_give_way(model);
+    }
+    return any;
+}
+
 static void tick(tw_heap *heap) {
-    uint64_t figures[TW_FIGURES] = {0};
-    add_figures(figures);
-    bool short_of_room = is_short_of_room();
-    pthread_mutex_unlock(&tw_pool.lock);
-    uint64_t unused = 0;
-    /* After a failed sample the last one stands. */
-    bool measured = measure(figures[TW_KEPT], &unused, NULL) == TW_OK;
-    pthread_mutex_lock(&tw_pool.lock);
-    if (measured) {
-        apply(unused, figures[TW_HELD]);
-    }
-    if (!rest_idle_models(figures[TW_HELD])) {
-        /* The kernel will take an idle process's cache first, so others may plan on that room. */
-        tw_pool.asleep = true;
-        uint64_t resting[TW_FIGURES] = {0};
-        add_figures(resting);
-        resting[TW_KEPT] = 0;
-        tw_seat_post(&tw_pool.seat, resting);
-    } else if (measured && short_of_room) {
-        pthread_mutex_unlock(&tw_pool.lock);
+    tw_pool.asleep = !rest_idle_models();
+    tw_tidy();
+    uint64_t unused;
+    if (sample(&unused, NULL) == TW_OK && !tw_pool.asleep && is_short_of_room()) {
+        tw_pool_unlock();
         tw_heap_tend(heap, unused);
-        pthread_mutex_lock(&tw_pool.lock);
+        tw_pool_lock();
     }
+    tw_tidy();
 }
 
 void *tw_monitor_run(void *unused) {
     tw_heap heap = {0};
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     while (!tw_pool.stopping) {
-        if (tw_pool.asleep) {
+        if (tw_pool.asleep && !has_ram_to_give()) {
             pthread_cond_wait(&tw_pool.tick, &tw_pool.lock);
             continue;
         }
-        tw_pool_wait(&tw_pool.tick, TICK_SECONDS);
-        if (!tw_pool.stopping) {
+        tw_pool_wait(&tw_pool.tick, tw_pool.asleep ? DOZE_SECONDS : TICK_SECONDS);
+        if (!tw_pool.stopping && !tw_pool.forking) {
             tick(&heap);
         }
     }
-    pthread_mutex_unlock(&tw_pool.lock);
+    tw_pool_unlock();
     return unused;
 }

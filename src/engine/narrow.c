@@ -1,5 +1,5 @@
-/* Writes a weight that is used in a narrower dtype than it is stored in to a spill file, on its
- * second pass. From then on that file is the weight's source. */
+/* Writes a weight to a spill file on its second pass, if it is used in a narrower dtype than it is
+ * stored in, or is a slice of columns. From then on that file is the weight's source. */
 #include "base/error.h"
 #include "engine/engine.h"
 #include "os/scratch.h"
@@ -13,35 +13,48 @@ static void give_up(tw_model *model, const tw_error *cause) {
 
 static bool is_to_spill(const tw_model *model, size_t index) {
     return tw_need_at(model, index)->narrows && !tw_is_owned(model, index) &&
-           model->entries[index].planned < TW_HOME_RAM;
+           tw_need_at(model, index)->home < TW_HOME_RAM;
 }
 
 /* Each component has a file of its own, so one that runs only once reserves nothing. */
-static tw_status reserve(tw_component *component, tw_error *err) {
-    const tw_model *model = component->model;
+static void reserve(tw_component *component) {
+    tw_model *model = component->model;
     uint64_t bytes = 0;
     for (size_t i = component->first; i < component->end; i++) {
-        bytes += is_to_spill(model, i) ? tw_need_at(model, i)->slot : 0;
+        bytes += is_to_spill(model, i) ? tw_need_at(model, i)->footprint : 0;
     }
-    return tw_scratch_open(model->options.spill_dir, bytes, &component->spill, err);
+    tw_file *file;
+    tw_error cause;
+    component->reserving = true;
+    tw_pool_begin_io(model);
+    tw_status status = tw_scratch_open(model->spill_dir, bytes, &file, &cause);
+    tw_pool_end_io(model);
+    component->reserving = false;
+    component->spill = file;
+    if (status != TW_OK) {
+        give_up(model, &cause);
+    }
+}
+
+static bool is_due(const tw_slot *slot) {
+    const tw_model *model = slot->model;
+    const tw_entry *entry = &model->entries[slot->index];
+    return model->options.spill_dir && entry->reused && !entry->spilled && !slot->written &&
+           slot->backing != TW_IN_PLACE && is_to_spill(model, slot->index);
 }
 
 void tw_narrow_begin(tw_slot *slot) {
-    tw_model *model = slot->model;
-    tw_entry *entry = &model->entries[slot->index];
+    tw_entry *entry = &slot->model->entries[slot->index];
     tw_component *component = entry->component;
-    if (!model->options.spill_dir || !entry->reused || entry->spilled ||
-        slot->backing == TW_IN_PLACE || !is_to_spill(model, slot->index)) {
-        return;
+    if (is_due(slot) && !component->spill && !component->reserving) {
+        reserve(component);
     }
-    tw_error cause;
-    if (!component->spill && reserve(component, &cause) != TW_OK) {
-        give_up(model, &cause);
+    if (!is_due(slot) || !component->spill) {
         return;
     }
     entry->spilled = true;
     slot->spill_offset = component->spill_used;
-    component->spill_used += slot->need.slot;
+    component->spill_used += slot->need.footprint;
     tw_work_queue(slot, TW_SPILLING);
 }
 
@@ -61,15 +74,24 @@ static void switch_source(const tw_slot *slot) {
     tw_recipe_free(entry->recipe);
     entry->recipe = narrow;
     entry->kept = kept;
-    model->needs.of[slot->index] = tw_need_of(narrow, slot->need.component, slot->need.flags);
+    tw_need_describe(&model->needs.of[slot->index], narrow);
+}
+
+void tw_narrow_commit(tw_slot *slot) {
+    if (slot->spilled && !slot->leases) {
+        slot->spilled = false;
+        if (!slot->written && slot->model->options.spill_dir) {
+            switch_source(slot);
+        }
+    }
 }
 
 void tw_narrow_end(tw_slot *slot) {
     if (slot->status != TW_OK) {
         give_up(slot->model, slot->error);
-    } else if (slot->model->options.spill_dir) {
-        switch_source(slot);
     }
+    slot->spilled = slot->status == TW_OK;
+    tw_narrow_commit(slot);
     /* The weight itself is whole either way. */
     slot->stage = TW_READY;
 }

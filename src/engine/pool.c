@@ -15,7 +15,27 @@ struct tw_pool tw_pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
 
 /* Taken before the pool's lock, and held while threads are joined without that one. */
 static pthread_mutex_t lifecycle = PTHREAD_MUTEX_INITIALIZER;
-static bool complete; /* all threads run */
+static unsigned users; /* under that one: models, from when opening begins until closing ends */
+static bool complete;  /* all threads run */
+
+_Thread_local bool tw_pool_is_held;
+
+void tw_pool_lock(void) {
+    assert(!tw_pool_is_held);
+    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_is_held = true;
+}
+
+static void unlock_untidy(void) {
+    assert(tw_pool_is_held);
+    tw_pool_is_held = false;
+    pthread_mutex_unlock(&tw_pool.lock);
+}
+
+void tw_pool_unlock(void) {
+    tw_tidy();
+    unlock_untidy();
+}
 
 static void make_conditions(void) {
     pthread_condattr_t monotonic;
@@ -30,7 +50,7 @@ static void make_conditions(void) {
 /* A direct read into private memory that is in flight during a fork can land in the wrong copy. */
 static void before_fork(void) {
     pthread_mutex_lock(&lifecycle);
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     tw_pool.forking = true;
     while (tw_pool.running) {
         pthread_cond_wait(&tw_pool.changed, &tw_pool.lock);
@@ -41,8 +61,8 @@ static void after_fork(void) {
     tw_pool.forking = false;
     pthread_cond_broadcast(&tw_pool.work);
     pthread_cond_broadcast(&tw_pool.changed);
-    pthread_mutex_unlock(&tw_pool.lock);
     pthread_mutex_unlock(&lifecycle);
+    tw_pool_unlock();
 }
 
 /* The child gives up the window's free pages at once, or the parent would copy them as it reads. */
@@ -51,9 +71,10 @@ static void after_fork_in_child(void) {
     tw_pool.started = 0;
     complete = false;
     tw_seat_leave(&tw_pool.seat);
+    tw_forget_other_threads();
     tw_model *model;
     LIST_FOREACH (model, &tw_pool.models, link) {
-        LIST_INIT(&model->waiters);
+        assert(!model->running && !model->busy_bounces); /* invariant 7 */
         /* The spill files are shared with the parent, which alone may add to them. */
         tw_narrow_stop(model);
         tw_window_rest(model);
@@ -117,11 +138,11 @@ static void stop(void) {
     tw_pool.stopping = true;
     pthread_cond_broadcast(&tw_pool.work);
     pthread_cond_broadcast(&tw_pool.tick);
-    pthread_mutex_unlock(&tw_pool.lock);
+    unlock_untidy();
     for (unsigned i = 0; i < tw_pool.started; i++) {
         pthread_join(tw_pool.threads[i], NULL);
     }
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     tw_pool.started = 0;
     tw_pool.stopping = complete = false;
     tw_seat_leave(&tw_pool.seat);
@@ -134,33 +155,39 @@ static void prepare_once(void) {
     pthread_atfork(before_fork, after_fork, after_fork_in_child);
 }
 
-void tw_pool_enter(void) {
+void tw_pool_join(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, prepare_once);
     pthread_mutex_lock(&lifecycle);
-    pthread_mutex_lock(&tw_pool.lock);
+    users++;
+    pthread_mutex_unlock(&lifecycle);
 }
 
 void tw_pool_leave(void) {
-    if (LIST_EMPTY(&tw_pool.models)) {
+    pthread_mutex_lock(&lifecycle);
+    if (--users == 0) {
+        tw_pool_lock();
         stop();
+        unlock_untidy();
     }
-    pthread_mutex_unlock(&tw_pool.lock);
     pthread_mutex_unlock(&lifecycle);
 }
 
 tw_status tw_pool_wake(tw_model *model, tw_error *err) {
     TW_TRY(start(err));
-    model->idle_ticks = 0;
-    if (tw_pool.asleep) {
-        TW_TRY(tw_monitor_sample(err));
-        tw_pool.asleep = false;
-        pthread_cond_signal(&tw_pool.tick);
+    tw_monitor_note_use(model);
+    if (!tw_pool.asleep) {
+        return TW_OK;
     }
-    return TW_OK;
+    tw_pool.asleep = false;
+    pthread_cond_signal(&tw_pool.tick);
+    return tw_monitor_sample(err);
 }
 
 void tw_pool_wait(pthread_cond_t *condition, double seconds) {
+    if (tw_tidy()) {
+        return;
+    }
     double until = tw_now() + seconds;
     struct timespec deadline = {.tv_sec = (time_t)until};
     deadline.tv_nsec = (long)((until - (double)deadline.tv_sec) * 1e9);
@@ -168,16 +195,17 @@ void tw_pool_wait(pthread_cond_t *condition, double seconds) {
 }
 
 void tw_pool_begin_io(tw_model *model) {
-    model->running++;
+    if (model) {
+        model->running++;
+    }
     tw_pool.running++;
-    pthread_mutex_unlock(&tw_pool.lock);
+    unlock_untidy();
 }
 
 void tw_pool_end_io(tw_model *model) {
-    pthread_mutex_lock(&tw_pool.lock);
-    model->running--;
-    tw_pool.running--;
-    if (model->running == 0 && (tw_pool.forking || model->closed)) {
+    tw_pool_lock();
+    bool closable = model && --model->running == 0 && model->closed;
+    if ((--tw_pool.running == 0 && tw_pool.forking) || closable) {
         pthread_cond_broadcast(&tw_pool.changed);
     }
 }

@@ -47,7 +47,8 @@ static tw_status fill_rows(const lookup *job, tw_reader *reader, tw_error *err) 
 static tw_status read_rows(lookup *job, tw_error *err) {
     tw_span span;
     for (size_t i = 0; job->populate && tw_recipe_span(job->recipe, i, &span); i++) {
-        TW_TRY(tw_file_populate(span.file, span.offset, span.bytes, true, err));
+        TW_TRY(tw_file_populate(span.file, span.file->mapping + span.offset, span.offset,
+                                span.bytes, true, err));
         job->bytes_read += span.bytes;
     }
     tw_reader reader = {0};
@@ -61,17 +62,20 @@ static tw_status read_rows(lookup *job, tw_error *err) {
 
 static tw_status look_up_in_file(tw_model *model, uint32_t index, lookup *job, tw_error *err) {
     tw_entry *entry = &model->entries[index];
+    if (!entry->resident) {
+        tw_keep_set_dormant(model, index, false);
+    }
     job->mapped = entry->kept && tw_keep_map(model, index);
-    job->populate = job->mapped && !entry->resident;
+    job->populate = job->mapped && !entry->cached;
     job->recipe = tw_recipe_retain(entry->recipe);
     tw_pool_begin_io(model);
     tw_status status = read_rows(job, err);
     tw_pool_end_io(model);
     model->totals.bytes_read += job->bytes_read;
     if (job->mapped && (!entry->kept || entry->recipe != job->recipe)) {
-        tw_keep_drop(job->recipe);
+        tw_tidy_drop_later(job->recipe);
     } else if (job->mapped && status == TW_OK) {
-        tw_keep_mark_resident(model, index);
+        tw_keep_mark_cached(model, index);
     } else if (!job->mapped) {
         tw_notice_buffered(model, job->recipe);
     }
@@ -83,7 +87,8 @@ static tw_status look_up_in_ram(tw_model *model, size_t index, const lookup *job
     tw_lease *lease;
     TW_TRY(tw_model_acquire(model, index, &lease, err));
     for (size_t i = 0; i < job->count; i++) {
-        memcpy(job->to + i * job->row_bytes, lease->data + (uint64_t)job->rows[i] * job->row_bytes,
+        memcpy(job->to + i * job->row_bytes,
+               (const char *)tw_lease_data(lease) + (uint64_t)job->rows[i] * job->row_bytes,
                job->row_bytes);
     }
     tw_lease_release(lease);
@@ -92,17 +97,17 @@ static tw_status look_up_in_ram(tw_model *model, size_t index, const lookup *job
 
 tw_status tw_model_read_rows(tw_model *model, size_t index, const int64_t *rows, size_t count,
                              void *to, tw_error *err) {
-    TW_TRY(tw_model_enter(model, index, err));
+    TW_TRY(tw_model_enter(model, &index, 1, err));
     const tw_entry *entry = &model->entries[index];
     lookup job = {.rows = rows, .count = count, .to = to};
     tw_status status = check_rows(entry, &job, err);
     bool wanted = status == TW_OK && count && job.row_bytes;
     /* A weight that was taken has left the model. */
-    bool in_ram = tw_need_at(model, index)->home == TW_HOME_RAM && !model->options.once &&
-                  (entry->slot || !entry->delivered);
+    bool in_ram =
+        tw_is_owned(model, index) && !model->options.once && (entry->slot || !entry->delivered);
     if (wanted && !in_ram) {
         status = look_up_in_file(model, (uint32_t)index, &job, err);
     }
-    pthread_mutex_unlock(&tw_pool.lock);
+    tw_pool_unlock();
     return wanted && in_ram ? look_up_in_ram(model, index, &job, err) : status;
 }

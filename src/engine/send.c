@@ -107,6 +107,7 @@ void tw_send_prepare(tw_slot *draft) {
     bool copied = entry->ram_copy && entry->ram_copy_whole;
     draft->source = copied ? entry->ram_copy : entry->memory;
     draft->source_pinned = copied && gpu->ram_pinned;
+    draft->uses_ram = entry->ram_copy != NULL;
     draft->ram_copy = copied ? NULL : entry->ram_copy;
     if (draft->source || !draft->need.bytes) {
         draft->need.verbatim = true;

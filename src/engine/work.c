@@ -12,14 +12,17 @@
 typedef struct chunk {
     tw_slot *slot;
     tw_stage stage;
+    char *mapped; /* where `span` is, to populate it */
+    bool cold;
     tw_span span;          /* to populate, read or write */
     uint64_t first, count; /* in elements to convert, or else bytes from the slot's base */
-    unsigned lane;         /* a bit, or 0 */
+    unsigned bounce;       /* a bit, or 0 */
     tw_reader reader;
     uint64_t bytes_read, bytes_copied;
 } chunk;
 
 void tw_work_queue(tw_slot *slot, tw_stage stage) {
+    assert(tw_pool_is_held && !slot->queued && !slot->running);
     slot->stage = stage;
     slot->span = slot->at = 0;
     slot->queued = true;
@@ -49,6 +52,8 @@ static bool cut_span(tw_slot *slot, chunk *next) {
     uint64_t begin = span.offset + slot->at;
     uint64_t end = tw_min(tw_round_down(begin + CHUNK, TW_HUGE_PAGE), span.offset + span.bytes);
     next->span = (tw_span){span.file, begin, end - begin};
+    next->mapped = slot->excerpt ? slot->data + slot->at : span.file->mapping + begin;
+    next->cold = !slot->model->entries[slot->index].cached;
     slot->at += end - begin;
     if (slot->at == span.bytes) {
         slot->span++;
@@ -67,14 +72,15 @@ static bool cut_range(tw_slot *slot, uint64_t total, uint64_t step, chunk *next)
 static bool cut_elements(tw_slot *slot, chunk *next) {
     tw_model *model = slot->model;
     uint64_t stored = CHUNK / 2;
-    if (tw_needs_lane(slot)) {
-        unsigned lane = (unsigned)__builtin_ctz(~model->busy_lanes);
-        next->lane = 1U << lane;
-        model->busy_lanes |= next->lane;
-        next->reader = (tw_reader){.buffer = model->lanes + lane * model->layout.lane,
-                                   .capacity = model->layout.lane};
-        /* A whole number of the lane's loads, so that the last is not a sliver. */
-        stored = CHUNK / model->layout.lane * tw_reader_reach(&next->reader);
+    if (tw_needs_bounce(slot)) {
+        unsigned number = (unsigned)__builtin_ctz(~model->busy_bounces);
+        next->bounce = 1U << number;
+        model->busy_bounces |= next->bounce;
+        model->bounces_warm = true;
+        next->reader = (tw_reader){.buffer = model->bounces + number * model->sizing.bounce_size,
+                                   .capacity = model->sizing.bounce_size};
+        /* A whole number of the buffer's loads, so that the last is not a sliver. */
+        stored = CHUNK / model->sizing.bounce_size * tw_reader_reach(&next->reader);
     }
     uint64_t total = slot->need.bytes / tw_item_size(tw_recipe_describe(slot->recipe)->dtype);
     uint64_t grain = tw_recipe_grain(slot->recipe);
@@ -96,15 +102,15 @@ static bool cut(tw_slot *slot, chunk *next) {
     } else {
         return cut_elements(slot, next);
     }
-    return cut_range(slot, slot->need.slot, CHUNK, next);
+    return cut_range(slot, slot->need.footprint, CHUNK, next);
 }
 
 static tw_slot *first_runnable(void) {
     tw_slot *slot;
     TAILQ_FOREACH (slot, &tw_pool.queue, in_queue) {
         const tw_model *model = slot->model;
-        bool lanes_full = model->busy_lanes + 1 == 1U << model->layout.lanes;
-        if (slot->stage != TW_FILLING || !tw_needs_lane(slot) || !lanes_full) {
+        bool all_busy = model->busy_bounces + 1 == 1U << model->sizing.bounces;
+        if (slot->stage != TW_FILLING || !tw_needs_bounce(slot) || !all_busy) {
             break;
         }
     }
@@ -125,6 +131,7 @@ static tw_status run_for_gpu(chunk *work, tw_error *err) {
 static tw_status run(chunk *work, tw_error *err) {
     const tw_slot *slot = work->slot;
     const tw_span *span = &work->span;
+    assert(!tw_pool_is_held); /* invariant 1 */
     if (slot->model->gpu.device && work->stage != TW_POPULATING) {
         return run_for_gpu(work, err);
     }
@@ -133,8 +140,10 @@ static tw_status run(chunk *work, tw_error *err) {
                                 slot->base + work->first, err);
     }
     if (work->stage == TW_POPULATING) {
-        work->bytes_read = span->bytes;
-        return tw_file_populate(span->file, span->offset, span->bytes, true, err);
+        work->bytes_read = work->cold ? span->bytes : 0;
+        TW_TRY(
+            tw_file_populate(span->file, work->mapped, span->offset, span->bytes, work->cold, err));
+        return tw_file_check(span->file, err);
     }
     if (slot->need.verbatim) {
         uint64_t skew = slot->need.skew;
@@ -157,7 +166,7 @@ static tw_status run(chunk *work, tw_error *err) {
 static void end_stage(tw_slot *slot) {
     if (slot->stage == TW_POPULATING) {
         if (slot->recipe == slot->model->entries[slot->index].recipe) {
-            tw_keep_mark_resident(slot->model, slot->index);
+            tw_keep_mark_cached(slot->model, slot->index);
         }
         if (slot->backing != TW_IN_MAPPING) {
             tw_work_queue(slot, TW_FILLING);
@@ -166,7 +175,7 @@ static void end_stage(tw_slot *slot) {
             return;
         }
     }
-    if (!slot->from_mapping) {
+    if (!slot->from_mapping && !slot->excerpt) {
         tw_notice_buffered(slot->model, slot->recipe);
     }
     tw_slot_mark_filled(slot);
@@ -207,6 +216,7 @@ static void run_next(tw_slot *slot) {
     if (!cut(slot, &work)) {
         tw_work_cancel(slot);
     }
+    assert(!tw_pool.forking); /* invariant 7 */
     slot->running++;
     if (first_runnable()) {
         pthread_cond_signal(&tw_pool.work);
@@ -215,7 +225,7 @@ static void run_next(tw_slot *slot) {
     tw_pool_begin_io(model);
     tw_status status = run(&work, &err);
     tw_pool_end_io(model);
-    model->busy_lanes &= ~work.lane;
+    model->busy_bounces &= ~work.bounce;
     if (status == TW_OK) {
         model->totals.bytes_read += work.bytes_read;
         model->totals.bytes_copied += work.bytes_copied;
@@ -225,8 +235,11 @@ static void run_next(tw_slot *slot) {
 }
 
 void *tw_reader_run(void *unused) {
-    pthread_mutex_lock(&tw_pool.lock);
+    tw_pool_lock();
     while (!tw_pool.stopping) {
+        if (tw_tidy() || tw_pinned_shed()) {
+            continue;
+        }
         tw_slot *slot = first_runnable();
         if (slot) {
             run_next(slot);
@@ -234,6 +247,6 @@ void *tw_reader_run(void *unused) {
             pthread_cond_wait(&tw_pool.work, &tw_pool.lock);
         }
     }
-    pthread_mutex_unlock(&tw_pool.lock);
+    tw_pool_unlock();
     return unused;
 }

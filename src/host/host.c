@@ -1,10 +1,11 @@
-/* The levels that bound a process: the machine, its cgroups and Slurm. See docs/limits.md. */
+/* The levels that bound a process: the machine, its cgroups and Slurm. See docs/command.md. */
 #include "host/host.h"
 
 #include "base/error.h"
 #include "base/util.h"
 #include "host/cgroup.h"
 #include "host/procfs.h"
+#include "host/slurm.h"
 #include "os/os.h"
 
 #include <stdio.h>
@@ -16,8 +17,7 @@
 struct tw_host {
     char root[PATH_MAX];
     tw_cgroup cgroup;
-    uint64_t slurm_limit;
-    const char *slurm_variable;
+    tw_slurm slurm;
 };
 
 typedef struct dialect {
@@ -67,30 +67,6 @@ typedef struct survey {
     size_t folder_length; /* for BY_CGROUP: this much of our own folder names the cgroup */
 } survey;
 
-static uint64_t variable_number(const char *name) {
-    const char *text = getenv(name);
-    bool numeric = text && strlen(text) <= 9 && text[strspn(text, "0123456789")] == '\0';
-    return numeric ? strtoull(text, NULL, 10) : 0;
-}
-
-/* Slurm's sizes are in MiB, and zero means the whole node. */
-static void find_slurm_limit(tw_host *host) {
-    static const struct {
-        const char *size, *count;
-    } variables[] = {{"SLURM_MEM_PER_NODE", NULL},
-                     {"SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"},
-                     {"SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"}};
-    host->slurm_limit = NO_LIMIT;
-    for (size_t i = 0; i < TW_COUNT(variables); i++) {
-        uint64_t count = variables[i].count ? variable_number(variables[i].count) : 1;
-        uint64_t mib = variable_number(variables[i].size) * count;
-        if (mib > 0 && mib < host->slurm_limit / TW_MIB) {
-            host->slurm_limit = mib * TW_MIB;
-            host->slurm_variable = variables[i].size;
-        }
-    }
-}
-
 static tw_status find_levels(const char *root, tw_host *host, tw_error *err) {
     size_t length = root ? strlen(root) : 0;
     while (length > 0 && root[length - 1] == '/') {
@@ -100,7 +76,7 @@ static tw_status find_levels(const char *root, tw_host *host, tw_error *err) {
         return TW_FAIL(err, TW_ERR_ARGUMENT, "%.64s...: the path is too long", root);
     }
     snprintf(host->root, length + 1, "%s", root ? root : "");
-    find_slurm_limit(host);
+    TW_TRY(tw_slurm_find(host->root, &host->slurm, err));
     return tw_cgroup_find(host->root, &host->cgroup, err);
 }
 
@@ -181,6 +157,20 @@ static tw_status survey_cgroup(const tw_cgroup *cgroup, const usage *known, surv
     return TW_OK;
 }
 
+/* Without Slurm's cgroup plug-in, all jobs share the daemon's cgroup or the root. One that is the
+ * job's own is named for its step, or is a container's; it also counts files in tmpfs. */
+static tw_status survey_slurm(const tw_host *host, const usage *own, survey *found, tw_error *err) {
+    const tw_cgroup *cgroup = &host->cgroup;
+    const char *name = cgroup->folder + cgroup->mount_length;
+    bool is_container = cgroup->version == 2 && !*name && own->held <= host->slurm.limit;
+    usage job = strstr(name, "/step_") || is_container ? *own : (usage){0};
+    uint64_t held;
+    TW_TRY(tw_slurm_held(host->root, &host->slurm, &held, err));
+    job.held = tw_max(job.held, held);
+    add_level(found, BY_SLURM, host->slurm.limit, &job);
+    return TW_OK;
+}
+
 static tw_status survey_host(const tw_host *host, survey *found, tw_error *err) {
     TW_TRY(survey_machine(host, found, err));
     usage own = {.inherited = NO_LIMIT};
@@ -193,8 +183,7 @@ static tw_status survey_host(const tw_host *host, survey *found, tw_error *err) 
         }
     }
     add_level(found, BY_HIDDEN_PARENT, own.inherited, &own);
-    add_level(found, BY_SLURM, host->slurm_limit, &own);
-    return TW_OK;
+    return host->slurm.limit ? survey_slurm(host, &own, found, err) : TW_OK;
 }
 
 static void describe(const tw_host *host, const survey *found, tw_limits *limits) {
@@ -214,7 +203,7 @@ static void describe(const tw_host *host, const survey *found, tw_limits *limits
         snprintf(phrase, sizeof phrase, "a hidden parent of the cgroup %.900s", own);
         break;
     case BY_SLURM:
-        snprintf(phrase, sizeof phrase, "Slurm (%s)", host->slurm_variable);
+        snprintf(phrase, sizeof phrase, "Slurm (%s)", host->slurm.variable);
         break;
     }
     tw_text_escape(phrase, limits->source, sizeof limits->source);

@@ -1,9 +1,11 @@
 #include "host/peers.h"
 
 #include "base/util.h"
+#include "host/slurm.h"
 #include "os/os.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <unistd.h>
 
 /* A seat is a range of offsets, with a smaller range for each figure. */
@@ -27,7 +29,14 @@ static bool find_lock(int fd, uint64_t start, uint64_t length, struct flock *loc
 
 tw_seat tw_seat_take(const tw_limits *limits) {
     const char *key = limits->limiting_cgroup;
-    if (!*key) {
+    tw_slurm job;
+    char leader[32];
+    if (!*key && tw_slurm_find("", &job, NULL) == TW_OK && job.limit == limits->limit &&
+        job.leader) {
+        /* Our cgroup may hold other jobs. */
+        snprintf(leader, sizeof leader, "/proc/%d", job.leader);
+        key = leader;
+    } else if (!*key) {
         key = limits->limit < limits->machine && *limits->cgroup ? limits->cgroup : "/proc/meminfo";
     }
     /* Process numbers repeat across containers. */

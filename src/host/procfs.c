@@ -12,14 +12,14 @@
 #include <unistd.h>
 
 static bool is_hidden(int cause) {
-    /* ENODEV: the cgroup was removed while its file was open. */
+    /* ENODEV and ESRCH: the cgroup or the process went while its file was open. */
     return cause == ENOENT || cause == ENOTDIR || cause == EACCES || cause == EPERM ||
-           cause == ENODEV;
+           cause == ENODEV || cause == ESRCH;
 }
 
-/* Leaves at most `capacity` - 1 bytes and a terminator in `text`. */
+/* Leaves `*length` bytes, at most `capacity` - 1, and a terminator in `text`. */
 static tw_status read_start(const char *folder, const char *name, char *text, size_t capacity,
-                            tw_error *err) {
+                            size_t *length, tw_error *err) {
     char path[PATH_MAX + 64];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     int fd = tw_os.open(path, O_RDONLY, 0);
@@ -36,7 +36,8 @@ static tw_status read_start(const char *folder, const char *name, char *text, si
     if (fd >= 0) {
         close(fd);
     }
-    text[cause ? 0 : used] = '\0';
+    *length = cause ? 0 : used;
+    text[*length] = '\0';
     if (cause && !is_hidden(cause)) {
         return TW_FAIL(err, TW_ERR_SYSTEM,
                        "%s: cannot read it: %s. The memory limit is unknown without it", path,
@@ -46,30 +47,44 @@ static tw_status read_start(const char *folder, const char *name, char *text, si
 }
 
 tw_status tw_counters_read(const char *folder, const char *name, tw_counters *out, tw_error *err) {
-    return read_start(folder, name, out->text, sizeof out->text, err);
+    return read_start(folder, name, out->text, sizeof out->text, &out->length, err);
 }
 
-uint64_t tw_counter(const tw_counters *counters, const char *key, uint64_t absent) {
+const char *tw_counter_text(const tw_counters *counters, const char *key) {
     size_t length = strlen(key);
     for (const char *line = counters->text; line; line = strchr(line, '\n')) {
         line += *line == '\n';
         if (strncmp(line, key, length) == 0) {
-            const char *value = line + length + strspn(line + length, ": \t");
-            if (*value >= '0' && *value <= '9' && (length == 0 || value > line + length)) {
-                return strtoull(value, NULL, 10);
+            size_t gap = strspn(line + length, ": \t");
+            if (gap || length == 0) {
+                return line + length + gap;
             }
         }
     }
-    return absent;
+    return "";
+}
+
+uint64_t tw_counter(const tw_counters *counters, const char *key, uint64_t absent) {
+    const char *value = tw_counter_text(counters, key);
+    return *value >= '0' && *value <= '9' ? strtoull(value, NULL, 10) : absent;
+}
+
+uint64_t tw_stat_field(const tw_counters *stat, int index) {
+    const char *at = strrchr(stat->text, ')'); /* the name may hold anything */
+    for (int field = 2; at && field < index; field++) {
+        at = strchr(at + 1, ' ');
+    }
+    return at ? strtoull(at, NULL, 10) : 0;
 }
 
 tw_status tw_procfs_read(const char *folder, const char *name, char **out, tw_error *err) {
     *out = NULL;
     for (size_t capacity = 65536;; capacity *= 4) {
         char *text = tw_os.calloc(capacity, 1);
+        size_t length = 0;
         tw_status status =
-            text ? read_start(folder, name, text, capacity, err) : TW_FAIL_ALLOC(err);
-        if (status == TW_OK && strlen(text) + 1 < capacity) {
+            text ? read_start(folder, name, text, capacity, &length, err) : TW_FAIL_ALLOC(err);
+        if (status == TW_OK && length + 1 < capacity) {
             *out = text;
             return TW_OK;
         }

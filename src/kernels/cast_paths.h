@@ -3,11 +3,9 @@
 #ifndef TW_KERNELS_CAST_PATHS_H
 #define TW_KERNELS_CAST_PATHS_H
 
-#include "tensorweir.h"
+#include "kernels/numbers.h"
 
-#define TW_BF16_NAN 0x7fc0
-
-/* The reference, in integer arithmetic: from F32, F16, BF16 or an FP8 type to the first three. */
+/* The reference: from F32, F16, BF16 or an FP8 type to the first three. */
 void tw_cast_scalar(tw_dtype from, const void *source, tw_dtype to, void *destination,
                     size_t count);
 

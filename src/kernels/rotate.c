@@ -1,5 +1,5 @@
-/* The matrix is a Kronecker power of ones(4, 4) with -1 on the anti-diagonal, so it is applied
- * one base-4 digit of the index at a time. Vectors of four need no more than SSE2 or NEON. */
+/* tw_rotated for whole groups: the matrix is applied one base-4 digit of the index at a time.
+ * Vectors of four need no more than SSE2 or NEON. */
 #include "kernels/scale.h"
 
 typedef float four __attribute__((vector_size(16), aligned(4), may_alias));

@@ -1,21 +1,10 @@
-/* The arithmetic that every quantised layout comes down to: w = (code - zero) * scale - min, each
- * step in F32, and then one rounding to the result's type. */
+/* tw_scaled_value over arrays on the host, with one rounding to the result's type. */
 #ifndef TW_KERNELS_SCALE_H
 #define TW_KERNELS_SCALE_H
 
-#include "tensorweir.h"
+#include "kernels/codes.h"
 
 #define TW_SCALE_STEP 16
-
-typedef enum tw_code {
-    TW_CODE_F32,
-    TW_CODE_I8,
-    TW_CODE_E4M3,
-    TW_CODE_E5M2,
-    TW_CODE_E2M1,           /* two a byte, the low nibble first */
-    TW_CODE_E2M1_PLUS_ZERO, /* likewise, but code 8 is +0 */
-    TW_CODE_E2M1_HIGH_FIRST
-} tw_code;
 
 typedef struct tw_scaled {
     tw_code code;
@@ -34,10 +23,12 @@ static inline unsigned tw_code_bits(tw_code code) {
 /* `to` is F32, F16 or BF16. Quick where `group` is a multiple of TW_SCALE_STEP or covers all. */
 void tw_scale(const tw_scaled *in, tw_dtype to, void *destination);
 
-/* The two paths behind it, which give the same bits but for a NaN's. The reference starts at
- * element `first`. The other does whole vectors only, and returns the number of elements done. */
+/* The paths behind it, which give the same bits but for a NaN's. The reference starts at element
+ * `first`. The others do whole vectors only, if they can, and return the number of elements done.
+ */
 void tw_scale_scalar(const tw_scaled *in, size_t first, tw_dtype to, void *destination);
 size_t tw_scale_vector(const tw_scaled *in, tw_dtype to, void *destination);
+size_t tw_scale_avx512(const tw_scaled *in, tw_dtype to, void *destination);
 
 /* Multiplies each `group` values by ConvRot's Hadamard matrix, which is not normalised here.
  * `group` is a power of 4 that divides `count`. Exact for INT8 codes. */

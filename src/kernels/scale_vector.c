@@ -10,6 +10,26 @@
 /* The processor stops fetching ahead at the end of each page. */
 #define AHEAD 2048
 
+/* Constant arguments give each combination a loop of its own, with no branch inside. */
+#define RETURN_FOR_CODE(loop, in, ...)                                                             \
+    switch ((in)->code) {                                                                          \
+    case TW_CODE_F32:                                                                              \
+        return loop(TW_CODE_F32, false, *(in), __VA_ARGS__);                                       \
+    case TW_CODE_I8:                                                                               \
+        return (in)->zeros || (in)->mins ? loop(TW_CODE_I8, true, *(in), __VA_ARGS__)              \
+                                         : loop(TW_CODE_I8, false, *(in), __VA_ARGS__);            \
+    case TW_CODE_E4M3:                                                                             \
+        return loop(TW_CODE_E4M3, false, *(in), __VA_ARGS__);                                      \
+    case TW_CODE_E5M2:                                                                             \
+        return loop(TW_CODE_E5M2, false, *(in), __VA_ARGS__);                                      \
+    case TW_CODE_E2M1:                                                                             \
+        return loop(TW_CODE_E2M1, false, *(in), __VA_ARGS__);                                      \
+    case TW_CODE_E2M1_PLUS_ZERO:                                                                   \
+        return loop(TW_CODE_E2M1_PLUS_ZERO, false, *(in), __VA_ARGS__);                            \
+    default:                                                                                       \
+        return loop(TW_CODE_E2M1_HIGH_FIRST, false, *(in), __VA_ARGS__);                           \
+    }
+
 static const uint8_t e2m1_as_e5m2[2][16] = {
     {0, 0x38, 0x3c, 0x3e, 0x40, 0x42, 0x44, 0x46, 0x80, 0xb8, 0xbc, 0xbe, 0xc0, 0xc2, 0xc4, 0xc6},
     {0, 0x38, 0x3c, 0x3e, 0x40, 0x42, 0x44, 0x46, 0x00, 0xb8, 0xbc, 0xbe, 0xc0, 0xc2, 0xc4, 0xc6}};
@@ -32,11 +52,15 @@ INLINE __m128i unpack_nibbles(tw_code code, const uint8_t *codes) {
                                                                    : _mm_unpacklo_epi8(low, high));
 }
 
-INLINE sixteen widen_e4m3(__m128i bytes) {
+INLINE __m256i e4m3_as_f16(__m128i bytes) {
     __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
     __m256i largest = _mm256_set1_epi16(0x3f80);
     __m256i is_nan = _mm256_cmpeq_epi16(_mm256_and_si256(moved, largest), largest);
-    __m256i halves = _mm256_or_si256(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), moved), is_nan);
+    return _mm256_or_si256(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), moved), is_nan);
+}
+
+INLINE sixteen widen_e4m3(__m128i bytes) {
+    __m256i halves = e4m3_as_f16(bytes);
     return (sixteen){{_mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * E4M3_FACTOR,
                       _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * E4M3_FACTOR}};
 }
@@ -79,6 +103,60 @@ INLINE void store_sixteen(tw_dtype to, uint8_t *destination, sixteen values) {
         store(to, destination, values.part[0]);
         store(to, destination + (to == TW_F32 ? 32 : 16), values.part[1]);
     }
+}
+
+/* Rounding to BF16 is most of the work above, and AVX-512 has an instruction for it. */
+#define TARGET_512                                                                                 \
+    __attribute__((target("avx2,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")))
+#define INLINE_512 TARGET_512 __attribute__((always_inline)) static inline
+#define SUBNORMAL_CLASS 0x20
+
+INLINE_512 __m512 widen_512(tw_code code, const uint8_t *codes) {
+    if (code == TW_CODE_F32) {
+        return _mm512_loadu_ps(codes);
+    }
+    __m128i bytes = tw_code_bits(code) == 4 ? unpack_nibbles(code, codes)
+                                            : _mm_loadu_si128((const void *)codes);
+    if (code == TW_CODE_I8) {
+        return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
+    }
+    if (code == TW_CODE_E4M3) {
+        return _mm512_cvtph_ps(e4m3_as_f16(bytes)) * E4M3_FACTOR;
+    }
+    return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(bytes), 8));
+}
+
+INLINE_512 void store_512(uint8_t *destination, __m512 values) {
+    /* The instruction would flush them. */
+    if (__builtin_expect(_mm512_fpclass_ps_mask(values, SUBNORMAL_CLASS), 0)) {
+        store_sixteen(
+            TW_BF16, destination,
+            (sixteen){{_mm512_castps512_ps256(values), _mm512_extractf32x8_ps(values, 1)}});
+    } else {
+        _mm256_storeu_si256((void *)destination, (__m256i)_mm512_cvtneps_pbh(values));
+    }
+}
+
+INLINE_512 size_t scale_512(tw_code code, bool shifted, tw_scaled in, uint8_t *destination) {
+    size_t count = tw_round_down(in.count, TW_SCALE_STEP);
+    for (size_t done = 0, group = 0; done < count; group++) {
+        float factor = in.scales[group];
+        float zero = shifted && in.zeros ? in.zeros[group] : 0;
+        float min = shifted && in.mins ? in.mins[group] : 0;
+        for (size_t end = tw_min(done + in.group, count); done < end; done += TW_SCALE_STEP) {
+            const uint8_t *codes = in.codes + done / 8 * tw_code_bits(code);
+            __m512 values = widen_512(code, codes);
+            __builtin_prefetch(destination + 2 * done + AHEAD, 1);
+            __builtin_prefetch(codes + AHEAD);
+            store_512(destination + 2 * done,
+                      shifted ? (values - zero) * factor - min : values * factor);
+        }
+    }
+    return count;
+}
+
+TARGET_512 static size_t scale_any_512(const tw_scaled *in, void *destination) {
+    RETURN_FOR_CODE(scale_512, in, destination)
 }
 
 #elif defined(__aarch64__)
@@ -166,26 +244,8 @@ INLINE size_t scale(tw_code code, bool shifted, tw_scaled in, tw_dtype to, uint8
     return count;
 }
 
-/* Constant arguments give each combination a loop of its own, with no branch inside. */
-INLINE size_t scale_to(const tw_scaled *in, tw_dtype to, void *destination) {
-    switch (in->code) {
-    case TW_CODE_F32:
-        return scale(TW_CODE_F32, false, *in, to, destination);
-    case TW_CODE_I8:
-        return in->zeros || in->mins ? scale(TW_CODE_I8, true, *in, to, destination)
-                                     : scale(TW_CODE_I8, false, *in, to, destination);
-    case TW_CODE_E4M3:
-        return scale(TW_CODE_E4M3, false, *in, to, destination);
-    case TW_CODE_E5M2:
-        return scale(TW_CODE_E5M2, false, *in, to, destination);
-    case TW_CODE_E2M1:
-        return scale(TW_CODE_E2M1, false, *in, to, destination);
-    case TW_CODE_E2M1_PLUS_ZERO:
-        return scale(TW_CODE_E2M1_PLUS_ZERO, false, *in, to, destination);
-    default:
-        return scale(TW_CODE_E2M1_HIGH_FIRST, false, *in, to, destination);
-    }
-}
+INLINE size_t scale_to(const tw_scaled *in, tw_dtype to,
+                       void *destination){RETURN_FOR_CODE(scale, in, to, destination)}
 
 TARGET static size_t scale_any(const tw_scaled *in, tw_dtype to, void *destination) {
     return to == TW_F32   ? scale_to(in, TW_F32, destination)
@@ -194,10 +254,24 @@ TARGET static size_t scale_any(const tw_scaled *in, tw_dtype to, void *destinati
 }
 #endif
 
+static inline bool has_whole_vectors(const tw_scaled *in) {
+    return in->group % TW_SCALE_STEP == 0 || in->group >= in->count;
+}
+
 size_t tw_scale_vector(const tw_scaled *in, tw_dtype to, void *destination) {
 #ifdef TARGET
-    bool whole_vectors = in->group % TW_SCALE_STEP == 0 || in->group >= in->count;
-    return whole_vectors && tw_simd_available() ? scale_any(in, to, destination) : 0;
+    return has_whole_vectors(in) && tw_simd_available() ? scale_any(in, to, destination) : 0;
+#else
+    (void)in, (void)to, (void)destination;
+    return 0;
+#endif
+}
+
+size_t tw_scale_avx512(const tw_scaled *in, tw_dtype to, void *destination) {
+#ifdef TARGET_512
+    bool can = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512dq") &&
+               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    return to == TW_BF16 && can && has_whole_vectors(in) ? scale_any_512(in, destination) : 0;
 #else
     (void)in, (void)to, (void)destination;
     return 0;

@@ -4,7 +4,7 @@
 
 #include "mapping/regex.h"
 
-/* docs/converting.md states it. */
+/* docs/formats.md states it. */
 #define TW_MAX_RULES_BYTES TW_MIB
 
 typedef enum tw_rules_kind {

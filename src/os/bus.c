@@ -4,33 +4,45 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
-/* A fixed table, because a signal handler can take no lock. Files past its end go unnamed. */
-static _Atomic(tw_file *) watched[4096];
+/* Above the kernel's default limit on mappings. Those past it go unnamed. */
+#define MOST_WATCHED 65536
+
+/* Fixed tables, because a signal handler can take no lock. */
+static _Atomic(const char *) bases[MOST_WATCHED];
+static struct {
+    atomic_uint_least64_t bytes; /* 0 until `path` is set */
+    const char *path;
+} watched[MOST_WATCHED];
 static struct sigaction earlier;
 
-static void replace(tw_file *old, tw_file *new) {
-    for (size_t i = 0; i < TW_COUNT(watched); i++) {
-        tw_file *expected = old;
-        if (watched[i] == old && atomic_compare_exchange_strong(&watched[i], &expected, new)) {
+void tw_bus_watch(const char *base, uint64_t bytes, const char *path) {
+    for (size_t i = 0; i < MOST_WATCHED; i++) {
+        const char *none = NULL;
+        if (!bases[i] && atomic_compare_exchange_strong(&bases[i], &none, base)) {
+            watched[i].path = path;
+            watched[i].bytes = bytes;
             return;
         }
     }
 }
 
-void tw_bus_watch(tw_file *file) {
-    replace(NULL, file);
+void tw_bus_unwatch(const char *base) {
+    for (size_t i = 0; i < MOST_WATCHED; i++) {
+        if (bases[i] == base) {
+            watched[i].bytes = 0;
+            bases[i] = NULL;
+            return;
+        }
+    }
 }
 
-void tw_bus_unwatch(tw_file *file) {
-    replace(file, NULL);
-}
-
-static void name_file(const tw_file *file) {
+static void name_file(const char *path) {
     char line[2048] = "tensorweir: ";
     size_t used = strlen(line);
-    used += strlen(tw_text_escape(file->path, line + used, sizeof line / 2));
+    used += strlen(tw_text_escape(path, line + used, sizeof line / 2));
     static const char cause[] = ": the file was cut short, or its disk failed, while its weights "
                                 "were in use. Restore it, and replace checkpoints by renaming\n";
     memcpy(line + used, cause, sizeof cause);
@@ -39,10 +51,10 @@ static void name_file(const tw_file *file) {
 }
 
 static void on_bus_error(int number, siginfo_t *info, void *context) {
-    for (size_t i = 0; info->si_code > 0 && i < TW_COUNT(watched); i++) {
-        const tw_file *file = watched[i];
-        if (file && (uintptr_t)info->si_addr - (uintptr_t)file->mapping < file->size) {
-            name_file(file);
+    for (size_t i = 0; info->si_code > 0 && i < MOST_WATCHED; i++) {
+        const char *base = bases[i];
+        if (base && (uintptr_t)info->si_addr - (uintptr_t)base < watched[i].bytes) {
+            name_file(watched[i].path);
         }
     }
     if (earlier.sa_flags & SA_SIGINFO) {

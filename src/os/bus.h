@@ -1,10 +1,11 @@
-/* The mapped files that the SIGBUS handler can name. */
+/* The mappings that the SIGBUS handler can name. */
 #ifndef TW_OS_BUS_H
 #define TW_OS_BUS_H
 
-#include "os/file.h"
+#include "tensorweir.h"
 
-void tw_bus_watch(tw_file *file);
-void tw_bus_unwatch(tw_file *file);
+/* `path` must live until the mapping is unwatched. */
+void tw_bus_watch(const char *base, uint64_t bytes, const char *path);
+void tw_bus_unwatch(const char *base);
 
 #endif

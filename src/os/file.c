@@ -103,7 +103,7 @@ void tw_file_release(tw_file *file) {
         return;
     }
     if (file->mapping) {
-        tw_bus_unwatch(file);
+        tw_bus_unwatch(file->mapping);
         munmap(file->mapping, file->size);
     }
     if (file->direct_fd >= 0) {

@@ -10,6 +10,7 @@
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define REMEDY "Free some space, or set spill_dir or TENSORWEIR_SPILL_DIR to a folder on a disk"
@@ -34,6 +35,46 @@ static int open_nameless(const char *folder) {
         }
     }
     return fd;
+}
+
+static bool is_resident(void *page) {
+    unsigned char state = 0;
+    return mincore(page, 1, &state) == 0 && state & 1;
+}
+
+/* Whether the kernel keeps a clean page of the file when it is asked to drop it. */
+static bool keeps_pages(int fd) {
+    void *page = ftruncate(fd, 1) == 0 ? mmap(NULL, 1, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
+    if (page == MAP_FAILED) {
+        return false;
+    }
+    /* gVisor calls every page resident. Populating, unlike touching, cannot raise SIGBUS. */
+    bool kept = !is_resident(page) &&
+                mmap(page, 1, PROT_READ, MAP_SHARED | MAP_FIXED | MAP_POPULATE, fd, 0) == page &&
+                madvise(page, 1, MADV_DONTNEED) == 0;
+    /* The kernel passes over a page that it is busy with. */
+    for (int tries = 0; kept && tries < 8; tries++) {
+        kept = posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) == 0 && is_resident(page);
+        if (kept) {
+            usleep(1000);
+        }
+    }
+    munmap(page, 1);
+    return kept;
+}
+
+bool tw_folder_is_ram(const char *folder, const struct statfs *disk) {
+    uint32_t type = (uint32_t)disk->f_type;
+    if (type != OVERLAYFS_SUPER_MAGIC) {
+        return type == TMPFS_MAGIC || type == RAMFS_MAGIC;
+    }
+    /* An overlay hides the type of its upper layer, whose path a container cannot reach. */
+    int fd = open_nameless(folder);
+    bool in_ram = fd >= 0 && keeps_pages(fd);
+    if (fd >= 0) {
+        close(fd);
+    }
+    return in_ram;
 }
 
 /* Where the filesystem cannot reserve, its count of free space is all there is to go by. */
@@ -61,7 +102,7 @@ static tw_status create(tw_file *file, const char *folder, tw_error *err) {
                        "%s: cannot create a spill file of %s there: %s. " REMEDY, folder,
                        tw_size_format(file->size).text, strerror(errno));
     }
-    if ((uint32_t)disk.f_type == TMPFS_MAGIC || (uint32_t)disk.f_type == RAMFS_MAGIC) {
+    if (tw_folder_is_ram(folder, &disk)) {
         return TW_FAIL(err, TW_ERR_BUDGET,
                        "%s: the folder is backed by RAM, so a spill file there would save no "
                        "memory. Set spill_dir or TENSORWEIR_SPILL_DIR to a folder on a disk",

@@ -4,6 +4,11 @@
 
 #include "os/file.h"
 
+#include <sys/vfs.h>
+
+/* Whether files in `folder`, which `disk` describes, take memory that the kernel cannot drop. */
+bool tw_folder_is_ram(const char *folder, const struct statfs *disk);
+
 /* Creates `folder` if it is missing. Fails with TW_ERR_BUDGET, naming the folder and the bytes. */
 TW_NODISCARD tw_status tw_scratch_open(const char *folder, uint64_t bytes, tw_file **out,
                                        tw_error *err);

@@ -10,6 +10,8 @@
 /* As first released. Callers that were built then stay valid when the struct grows. */
 #define FIRST_WEIGHT_SIZE (offsetof(tw_weight, bytes) + sizeof(uint64_t))
 
+#define MOST_SLICES 65536
+
 static uint64_t alignment(const tw_recipe_info *info, unsigned flags) {
     if (flags & TW_WEIGHT_ALIGNED) {
         return 16;
@@ -17,29 +19,64 @@ static uint64_t alignment(const tw_recipe_info *info, unsigned flags) {
     return flags & TW_WEIGHT_UNALIGNED ? 1 : tw_item_size(info->dtype);
 }
 
-tw_need tw_need_of(const tw_recipe *recipe, unsigned component, unsigned flags) {
-    const tw_recipe_info *info = tw_recipe_describe(recipe);
-    tw_need need = {
-        .bytes = info->bytes, .stored = info->stored_bytes, .component = component, .flags = flags};
-    tw_span span = {0};
-    for (size_t i = 0; tw_recipe_span(recipe, i, &span); i++) {
-        need.remote |= span.file->remote;
+/* Whether a third or more of the stored elements that it spans are not its own. Reading around such
+ * gaps row by row takes longer than reading through them. */
+static bool has_gaps(const tw_recipe *recipe) {
+    uint64_t spanned = 0;
+    for (const tw_piece *piece = recipe->pieces; piece < recipe->pieces + recipe->count; piece++) {
+        spanned += tw_piece_end(piece, recipe->info.rank) - piece->first;
     }
-    need.verbatim = tw_recipe_is_as_stored(recipe) && span.offset % alignment(info, flags) == 0;
-    need.skew = need.verbatim ? (uint32_t)(span.offset % TW_IO_ALIGN) : 0;
-    need.slot = tw_round_up(need.skew + need.bytes, TW_IO_ALIGN);
-    need.narrows = tw_item_size(info->dtype) == 2 && need.stored == 2 * need.bytes &&
-                   !(flags & TW_WEIGHT_BY_ROW);
-    return need;
+    return spanned / 3 >= recipe->info.bytes / tw_item_size(recipe->info.dtype) / 2;
 }
 
-static tw_need need_of_memory(const tw_weight *weight) {
-    return (tw_need){.bytes = weight->bytes,
-                     .slot = tw_round_up(weight->bytes, TW_IO_ALIGN),
-                     .component = weight->component,
-                     .flags = weight->flags & TW_WEIGHT_ON_DEVICE,
-                     .verbatim = true,
-                     .in_memory = true};
+void tw_need_describe(tw_need *need, const tw_recipe *recipe) {
+    const tw_recipe_info *info = tw_recipe_describe(recipe);
+    need->stored = info->stored_bytes;
+    need->remote = false;
+    tw_span span = {0};
+    for (size_t i = 0; tw_recipe_span(recipe, i, &span); i++) {
+        need->remote |= span.file->remote;
+    }
+    need->verbatim =
+        tw_recipe_is_as_stored(recipe) && span.offset % alignment(info, need->flags) == 0;
+    need->skew = need->verbatim ? (uint32_t)(span.offset % TW_IO_ALIGN) : 0;
+    need->footprint = tw_round_up(need->skew + need->bytes, TW_IO_ALIGN);
+    need->unit = need->footprint;
+    need->has_gaps = need->bytes > TW_TINY_WEIGHT && has_gaps(recipe) && need->stored > need->bytes;
+    bool halves = tw_item_size(info->dtype) == 2 && need->stored == 2 * need->bytes;
+    need->narrows = (halves || need->has_gaps) && tw_is_regular(need);
+}
+
+static tw_status describe_stack(const tw_weight *weight, tw_need *need, tw_error *err) {
+    const tw_recipe *whole = weight->recipe->unpacked ? weight->recipe->unpacked : weight->recipe;
+    if (whole->info.rank == 0 || whole->info.shape[0] - 1 >= MOST_SLICES) {
+        return TW_FAIL(err, TW_ERR_ARGUMENT,
+                       "%s is marked as a stack, so its first dimension must be from 1 to %d",
+                       weight->name, MOST_SLICES);
+    }
+    tw_recipe *first;
+    TW_TRY(tw_recipe_slice(weight->recipe, 0, &first, err));
+    need->slices = (uint32_t)whole->info.shape[0];
+    need->unit = tw_round_up(first->info.bytes, TW_IO_ALIGN) + TW_IO_ALIGN; /* for any skew */
+    tw_recipe_free(first);
+    return TW_OK;
+}
+
+static tw_need need_of(const tw_weight *weight, bool gpu) {
+    tw_need need = {.widened = gpu ? weight->widened : 0,
+                    .chance = weight->chance > 0 && weight->chance < 1 ? weight->chance : 1,
+                    .component = weight->component,
+                    .flags = weight->flags};
+    if (weight->recipe) {
+        need.bytes = tw_recipe_describe(weight->recipe)->bytes;
+        tw_need_describe(&need, weight->recipe);
+    } else {
+        need.bytes = weight->bytes;
+        need.unit = need.footprint = tw_round_up(weight->bytes, TW_IO_ALIGN);
+        need.flags &= TW_WEIGHT_ON_DEVICE | TW_WEIGHT_IN_RAM;
+        need.verbatim = need.in_memory = true;
+    }
+    return need;
 }
 
 tw_weight tw_weight_at(const tw_weight *weights, size_t index) {
@@ -64,7 +101,7 @@ static uint64_t golden(size_t index) {
 
 /* Sorts `count` indices by `golden`, in linear time: by the three-distance theorem, each is one of
  * three fixed steps from the one before. */
-static void spread(uint32_t *order, size_t first, size_t count) {
+static void spread(uint32_t *order, const uint32_t *indices, size_t count) {
     size_t lowest = 1;
     size_t highest = 1;
     for (size_t i = 2; i < count; i++) {
@@ -72,13 +109,37 @@ static void spread(uint32_t *order, size_t first, size_t count) {
         highest = golden(i) > golden(highest) ? i : highest;
     }
     for (size_t i = 0, at = 0; i < count; i++) {
-        order[first + i] = (uint32_t)(first + at);
+        order[i] = indices[at];
         at = at + lowest < count ? at + lowest : at + (at < highest ? lowest : 0) - highest;
     }
 }
 
-tw_status tw_needs_list(const tw_weight *weights, size_t count, tw_needs *out, tw_error *err) {
-    *out = (tw_needs){.count = count};
+/* Small weights are spread apart from large ones, whose even spacing they would otherwise spoil. */
+static tw_status make_order(tw_needs *needs, tw_error *err) {
+    uint32_t *indices = tw_os.calloc(needs->count + 1, sizeof *indices);
+    if (!indices) {
+        return TW_FAIL_ALLOC(err);
+    }
+    uint32_t *next = needs->order;
+    for (size_t first = 0, end; first < needs->count; first = end) {
+        end = tw_component_end(needs, first);
+        for (int large = 0; large <= 1; large++) {
+            size_t count = 0;
+            for (size_t i = first; i < end; i++) {
+                indices[count] = (uint32_t)i;
+                count += (needs->of[i].bytes > TW_SMALL_WEIGHT) == large;
+            }
+            spread(next, indices, count);
+            next += count;
+        }
+    }
+    free(indices);
+    return TW_OK;
+}
+
+tw_status tw_needs_list(const tw_weight *weights, size_t count, const tw_options *options,
+                        tw_needs *out, tw_error *err) {
+    *out = (tw_needs){.count = count, .total = count};
     if (count >= UINT32_MAX || (count && (!weights || weights->size < FIRST_WEIGHT_SIZE))) {
         return TW_FAIL(err, TW_ERR_ARGUMENT,
                        "the weights must be an array of fewer than 2^32 entries, each set up "
@@ -95,18 +156,26 @@ tw_status tw_needs_list(const tw_weight *weights, size_t count, tw_needs *out, t
         if (!weight.recipe && !weight.memory) {
             return TW_FAIL(err, TW_ERR_ARGUMENT, "%s (number %zu) has no recipe", weight.name, i);
         }
-        out->of[i] = weight.recipe ? tw_need_of(weight.recipe, weight.component, weight.flags)
-                                   : need_of_memory(&weight);
-        if (!(weight.flags & TW_WEIGHT_BY_ROW) && out->of[i].bytes > largest) {
-            largest = out->of[i].bytes;
+        out->of[i] = need_of(&weight, tw_is_for_gpu(options));
+        tw_need *need = &out->of[i];
+        if (weight.recipe && need->flags & TW_WEIGHT_STACKED) {
+            TW_TRY(describe_stack(&weight, need, err));
+        }
+        out->total += need->slices;
+        uint64_t bytes = need->bytes / tw_max(need->slices, 1);
+        if (!(weight.flags & TW_WEIGHT_BY_ROW) && bytes > largest) {
+            largest = bytes;
             out->largest = weight.name;
         }
     }
-    for (size_t first = 0, end; first < count; first = end) {
-        end = tw_component_end(out, first);
-        spread(out->order, first, end - first);
+    if (out->total >= UINT32_MAX) {
+        return TW_FAIL(err, TW_ERR_ARGUMENT, "a model must have fewer than 2^32 experts");
     }
-    return TW_OK;
+    tw_need *all = tw_os.realloc(out->of, (out->total + 1) * sizeof *all);
+    out->of = all ? all : out->of;
+    TW_TRY(all ? make_order(out, err) : TW_FAIL_ALLOC(err));
+    TW_TRY(tw_blocks_find(weights, out, err));
+    return options->resident ? tw_blocks_select(weights, out, options->resident, err) : TW_OK;
 }
 
 void tw_needs_free(tw_needs *needs) {

@@ -1,6 +1,5 @@
 /* Works out which values each scale covers. A grid's shape does not always tell: two rows of scales
  * over 192 rows are blocks of 96, or of 128 with a partial edge. */
-#include "catalog/files.h"
 #include "quant/layer.h"
 
 #include <inttypes.h>
@@ -66,16 +65,20 @@ static tw_block_shape choose_block(const tw_block_shape *given, size_t count, tw
     return chosen;
 }
 
-static tw_block_shape find_block(const tw_scheme *scheme, const tw_tensor *scales,
+static tw_block_shape find_block(const tw_scheme *scheme, const tw_layer *layer,
                                  tw_block_shape matrix, tw_block_shape grid) {
     static const tw_block_shape customary = {128, 128};
     bool by_row = grid.columns == 1 && (grid.rows == 1 || grid.rows == matrix.rows);
     if (scheme->block_count && !by_row) {
-        return choose_block(scheme->blocks, scheme->block_count, matrix, grid);
+        tw_block_shape block = choose_block(scheme->blocks, scheme->block_count, matrix, grid);
+        /* transformers goes by the grid alone, so its models mix blocks that no config lists. */
+        bool by_grid = !block.rows && layer->as_transformers && !scheme->stated &&
+                       matrix.rows % grid.rows == 0 && matrix.columns % grid.columns == 0;
+        return by_grid ? (tw_block_shape){matrix.rows / grid.rows, matrix.columns / grid.columns}
+                       : block;
     }
     tw_block_shape block = choose_block(&customary, 1, matrix, grid);
-    if (block.rows && !by_row &&
-        (scheme->family == TW_FAMILY_MODELOPT || tw_ends_with(scales->name, "_scale_inv"))) {
+    if (block.rows && !by_row && (scheme->family == TW_FAMILY_MODELOPT || layer->as_transformers)) {
         return block;
     }
     return (tw_block_shape){infer_block(matrix.rows, grid.rows),
@@ -97,8 +100,10 @@ static bool grid_of(const tw_tensor *weight, const tw_tensor *scales, tw_block_s
     return memcmp(shape, weight->shape, (size_t)(rank - 2) * sizeof *shape) == 0;
 }
 
-tw_status tw_find_grid(const tw_tensor *weight, const tw_tensor *scales, const tw_scheme *scheme,
-                       tw_coding *coding, tw_error *err) {
+tw_status tw_find_grid(const tw_layer *layer, const tw_scheme *scheme, tw_coding *coding,
+                       tw_error *err) {
+    const tw_tensor *weight = layer->codes;
+    const tw_tensor *scales = layer->scales;
     uint64_t count = tw_elements(scales);
     bool per_channel = weight->rank > 1 && count == weight->shape[0] && count == scales->shape[0];
     if (count == 1 || per_channel) {
@@ -112,7 +117,7 @@ tw_status tw_find_grid(const tw_tensor *weight, const tw_tensor *scales, const t
         return tw_refuse_scales(weight, scales, err);
     }
     tw_block_shape matrix = {weight->shape[weight->rank - 2], weight->shape[weight->rank - 1]};
-    tw_block_shape block = find_block(scheme, scales, matrix, grid);
+    tw_block_shape block = find_block(scheme, layer, matrix, grid);
     if (!block.rows || !block.columns) {
         return TW_REFUSE(err, scales->file,
                          "it is not clear which blocks of \"%.200s\" [%s] the scales \"%.200s\" "

@@ -1,4 +1,4 @@
-/* Each library's layouts and rounding, as a coding. docs/quantisation.md has them as a table. */
+/* Each library's layouts and rounding, as a coding. docs/formats.md has them as a table. */
 #include "quant/layer.h"
 
 #include "catalog/files.h"
@@ -6,7 +6,7 @@
 
 enum {
     NVFP4_GROUP = 16,
-    MXFP4_GROUP = 32,
+    MX_GROUP = 32,
     DEFAULT_ROTATION = 256
 };
 
@@ -22,6 +22,11 @@ static void set_part(tw_coding *coding, tw_part part, const tw_tensor *tensor) {
     coding->parts[part].offset = tensor->offset;
 }
 
+static bool has_format(const tw_layer *layer, const char *name) {
+    const char *format = tw_json_string(json_object_get(layer->marker, "format"));
+    return format && strcmp(format, name) == 0;
+}
+
 tw_status tw_layer_check_marker(const tw_layer *layer, tw_error *err) {
     static const struct {
         const char *format;
@@ -29,11 +34,12 @@ tw_status tw_layer_check_marker(const tw_layer *layer, tw_error *err) {
     } formats[] = {{"float8_e4m3fn", {TW_F8_E4M3, TW_F8_E5M2}},
                    {"float8_e5m2", {TW_F8_E5M2}},
                    {"int8_tensorwise", {TW_I8}},
+                   {"mxfp8", {TW_F8_E4M3}},
                    {"nvfp4", {TW_U8}}};
     const tw_tensor *codes = layer->codes;
     const char *format = tw_json_string(json_object_get(layer->marker, "format"));
-    for (size_t i = 0; format && i < TW_COUNT(formats); i++) {
-        if (strcmp(format, formats[i].format) == 0 &&
+    for (size_t i = 0; i < TW_COUNT(formats); i++) {
+        if (has_format(layer, formats[i].format) &&
             (codes->dtype == formats[i].codes[0] || codes->dtype == formats[i].codes[1])) {
             return TW_OK;
         }
@@ -79,27 +85,70 @@ static tw_status add_zeros(const tw_layer *layer, tw_coding *coding, tw_error *e
     return TW_OK;
 }
 
+static bool scales_fit_groups(const tw_tensor *weight, const tw_tensor *scales,
+                              const tw_coding *coding) {
+    if (coding->columns % coding->block_columns) {
+        return false;
+    }
+    if (coding->swizzled) {
+        return weight->rank == 2 &&
+               scales->bytes ==
+                   tw_round_up(weight->shape[0], TW_SWIZZLE_ROWS) * tw_coding_grid_columns(coding);
+    }
+    int last = weight->rank - 1;
+    return scales->rank == weight->rank && scales->shape[last] == tw_coding_grid_columns(coding) &&
+           memcmp(scales->shape, weight->shape, (size_t)last * sizeof *weight->shape) == 0;
+}
+
+/* The names and shapes are the same whether or not the scales are swizzled. */
+static tw_status code_mxfp8(const tw_layer *layer, const tw_scheme *scheme, tw_coding *coding,
+                            tw_error *err) {
+    const tw_tensor *codes = layer->codes;
+    tw_family family = layer->family;
+    if (coding->code == TW_CODE_I8 || codes->rank < 2 || layer->zeros) {
+        return tw_refuse_scales(codes, layer->zeros ? layer->zeros : layer->scales, err);
+    }
+    if (!family || (family == TW_FAMILY_MODELOPT && scheme->exported && !scheme->stated)) {
+        return TW_REFUSE(err, codes->file,
+                         "\"%.200s\" is MXFP8, but nothing says in which order its scales are "
+                         "stored. State it with the option `layout`: comfy, modelopt, "
+                         "modelopt-swizzled or compressed-tensors",
+                         codes->name);
+    }
+    coding->columns = codes->shape[codes->rank - 1];
+    coding->matrix_rows = coding->block_rows = 1;
+    coding->block_columns = MX_GROUP;
+    coding->swizzled = family == TW_FAMILY_COMFY || family == TW_FAMILY_MODELOPT_SWIZZLED;
+    coding->rounded = family == TW_FAMILY_COMPRESSED_TENSORS ? TW_BF16 : TW_DTYPE_NONE;
+    return scales_fit_groups(codes, layer->scales, coding)
+               ? TW_OK
+               : tw_refuse_scales(codes, layer->scales, err);
+}
+
 /* FP8 and INT8. */
 static tw_status code_bytes(const tw_layer *layer, const tw_scheme *scheme, tw_coding *coding,
                             tw_error *err) {
     const tw_tensor *scales = layer->scales;
     tw_dtype dtype = layer->codes->dtype;
-    bool inverse = tw_ends_with(scales->name, "_scale_inv");
-    tw_family family = layer->family ? layer->family
-                       : inverse     ? TW_FAMILY_TRANSFORMERS
-                                     : TW_FAMILY_COMFY;
-    bool exponents = inverse && (scales->dtype == TW_U8 || scales->dtype == TW_F8_E8M0);
-    if (layer->global || !(exponents || tw_is_wide(scales->dtype))) {
+    tw_family family = layer->family            ? layer->family
+                       : layer->as_transformers ? TW_FAMILY_TRANSFORMERS
+                                                : TW_FAMILY_COMFY;
+    bool exponents = scales->dtype == TW_U8 || scales->dtype == TW_F8_E8M0;
+    if (layer->global || !(exponents || tw_is_wide(scales->dtype)) ||
+        (layer->marker && exponents != has_format(layer, "mxfp8"))) {
         return tw_refuse_scales(layer->codes, layer->global ? layer->global : scales, err);
     }
     coding->code = dtype == TW_I8 ? TW_CODE_I8 : dtype == TW_F8_E4M3 ? TW_CODE_E4M3 : TW_CODE_E5M2;
     coding->scale_dtype = exponents ? TW_F8_E8M0 : scales->dtype;
-    if (family == TW_FAMILY_COMPRESSED_TENSORS) {
+    if (exponents && !layer->as_transformers) {
+        return code_mxfp8(layer, scheme, coding, err);
+    }
+    if (family == TW_FAMILY_COMPRESSED_TENSORS || family == TW_FAMILY_QUANTO) {
         coding->rounded = tw_dtype_bits(scales->dtype) == 16 ? scales->dtype : TW_DTYPE_NONE;
     } else {
         coding->narrows = family != TW_FAMILY_TRANSFORMERS && dtype != TW_I8;
     }
-    TW_TRY(tw_find_grid(layer->codes, scales, scheme, coding, err));
+    TW_TRY(tw_find_grid(layer, scheme, coding, err));
     if (layer->zeros) {
         TW_TRY(add_zeros(layer, coding, err));
     } else if (tw_elements(scales) == 1 && !exponents) {
@@ -136,21 +185,6 @@ static tw_status choose_nvfp4(const tw_layer *layer, const tw_scheme *scheme, tw
     return tw_read_single(layer->global, &coding->global, err);
 }
 
-static bool scales_fit_groups(const tw_tensor *weight, const tw_tensor *scales,
-                              const tw_coding *coding) {
-    if (coding->columns % coding->block_columns) {
-        return false;
-    }
-    if (coding->swizzled) {
-        return weight->rank == 2 &&
-               scales->bytes ==
-                   tw_round_up(weight->shape[0], TW_SWIZZLE_ROWS) * tw_coding_grid_columns(coding);
-    }
-    int last = weight->rank - 1;
-    return scales->rank == weight->rank && scales->shape[last] == tw_coding_grid_columns(coding) &&
-           memcmp(scales->shape, weight->shape, (size_t)last * sizeof *weight->shape) == 0;
-}
-
 /* NVFP4 and MXFP4. `weight` has the shape of the values. */
 static tw_status code_nibbles(const tw_layer *layer, const tw_tensor *weight,
                               const tw_scheme *scheme, tw_coding *coding, tw_error *err) {
@@ -159,7 +193,7 @@ static tw_status code_nibbles(const tw_layer *layer, const tw_tensor *weight,
     coding->scale_dtype = layer->global ? TW_F8_E4M3 : TW_F8_E8M0;
     coding->columns = weight->shape[weight->rank - 1];
     coding->matrix_rows = coding->block_rows = 1;
-    coding->block_columns = layer->global ? NVFP4_GROUP : MXFP4_GROUP;
+    coding->block_columns = layer->global ? NVFP4_GROUP : MX_GROUP;
     coding->rounded = tw_ends_with(weight->name, "_packed") ? TW_BF16 : TW_DTYPE_NONE;
     if (layer->zeros || (scales->dtype != coding->scale_dtype && scales->dtype != TW_U8)) {
         return tw_refuse_scales(layer->codes, layer->zeros ? layer->zeros : scales, err);
@@ -196,10 +230,11 @@ tw_status tw_layer_recipe(const tw_layer *layer, const tw_scheme *scheme, tw_rec
     set_part(&coding, TW_PART_CODES, layer->codes);
     set_part(&coding, TW_PART_SCALES, layer->scales);
     bool experts = tw_ends_with(weight.name, "_blocks");
-    bool nibbles = weight.dtype == TW_U8 ||
-                   (weight.dtype == TW_I8 && tw_ends_with(layer->scales->name, "_scale_inv"));
-    if (weight.bytes == 0 || (nibbles && weight.rank < 2) ||
-        (experts && (weight.rank != 4 || weight.shape[3] != MXFP4_GROUP / 2))) {
+    bool nibbles = weight.dtype == TW_U8 || weight.dtype == TW_F4 ||
+                   (weight.dtype == TW_I8 && layer->as_transformers);
+    if (weight.bytes == 0 || (weight.dtype == TW_F4 && !layer->as_transformers) ||
+        (nibbles && weight.rank < 2) ||
+        (experts && (weight.rank != 4 || weight.shape[3] != MX_GROUP / 2))) {
         return tw_refuse_scales(layer->codes, layer->scales, err);
     }
     if (experts) {
@@ -207,7 +242,7 @@ tw_status tw_layer_recipe(const tw_layer *layer, const tw_scheme *scheme, tw_rec
         weight.rank = 3;
     }
     if (nibbles) {
-        weight.shape[weight.rank - 1] *= 2;
+        weight.shape[weight.rank - 1] *= tw_dtype_bits(weight.dtype) / 4;
         TW_TRY(code_nibbles(layer, &weight, scheme, &coding, err));
     } else {
         TW_TRY(code_bytes(layer, scheme, &coding, err));

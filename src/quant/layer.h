@@ -10,6 +10,7 @@ typedef struct tw_layer {
     const tw_tensor *scales;
     const tw_tensor *zeros;  /* or NULL */
     const tw_tensor *global; /* or NULL */
+    bool as_transformers;    /* the scales have one of transformers' names */
     tw_family family;        /* unknown if nothing but the tensors' names tells */
     const json_t *marker;    /* ComfyUI's, or NULL */
 } tw_layer;
@@ -25,8 +26,8 @@ TW_NODISCARD tw_status tw_layer_check_marker(const tw_layer *layer, tw_error *er
 TW_NODISCARD tw_status tw_read_single(const tw_tensor *tensor, float *value, tw_error *err);
 
 /* Sets the rows, columns and blocks of `coding` from the shapes of the weight and its scales. */
-TW_NODISCARD tw_status tw_find_grid(const tw_tensor *weight, const tw_tensor *scales,
-                                    const tw_scheme *scheme, tw_coding *coding, tw_error *err);
+TW_NODISCARD tw_status tw_find_grid(const tw_layer *layer, const tw_scheme *scheme,
+                                    tw_coding *coding, tw_error *err);
 
 /* Refuses scales whose type or shape does not suit the weight. */
 TW_NODISCARD tw_status tw_refuse_scales(const tw_tensor *weight, const tw_tensor *scales,

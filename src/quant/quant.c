@@ -13,24 +13,24 @@
 #define MAX_MARKER_TENSOR 4096
 
 /* Lists end in NULL. These names occur in quantised checkpoints only. */
-static const char *const quantisation_endings[] = {"weight_scale",
-                                                   "weight_scale_2",
-                                                   "_scale_inv",
-                                                   "scale_weight",
-                                                   "weight_global_scale",
-                                                   "weight_zero_point",
-                                                   "weight_packed",
-                                                   "weight_g_idx",
-                                                   "pre_quant_scale",
-                                                   "comfy_quant",
-                                                   "svdquant_lora_a",
-                                                   "qweight",
-                                                   NULL};
+static const char *const quantisation_endings[] = {
+    "weight_scale",        "weight_scale_2",    "_scale_inv",      "scale_weight",
+    "weight_global_scale", "weight_zero_point", "weight_packed",   "weight_g_idx",
+    "pre_quant_scale",     "comfy_quant",       "svdquant_lora_a", "qweight",
+    "qscale_weight",       "weight._scale",     "weight._shift",   NULL};
 
 /* These serve only kernels that quantise a layer's input or output too. */
-static const char *const activation_leaves[] = {
-    "input_scale",  "scale_input",       "input_global_scale", "input_zero_point", "k_scale",
-    "output_scale", "output_zero_point", "activation_scale",   "v_scale",          NULL};
+static const char *const activation_leaves[] = {"input_scale",
+                                                "scale_input",
+                                                "input_global_scale",
+                                                "input_zero_point",
+                                                "k_scale",
+                                                "output_scale",
+                                                "output_zero_point",
+                                                "activation_scale",
+                                                "v_scale",
+                                                "qscale_act",
+                                                NULL};
 
 typedef struct model {
     const tw_checkpoint *checkpoint;
@@ -86,7 +86,8 @@ static bool ends_with_any(const char *name, const char *const *endings) {
 }
 
 static bool is_code_type(tw_dtype dtype) {
-    return dtype == TW_F8_E4M3 || dtype == TW_F8_E5M2 || dtype == TW_I8 || dtype == TW_U8;
+    return dtype == TW_F8_E4M3 || dtype == TW_F8_E5M2 || dtype == TW_I8 || dtype == TW_U8 ||
+           dtype == TW_F4;
 }
 
 /* Whether a tensor is a matrix of something narrower than a weight's own values can be. */
@@ -115,6 +116,16 @@ static tw_status read_marker(model *m, const tw_tensor *weight, json_t **out, tw
     return tw_marker_parse(tensor->file, tensor->name, text, strnlen(text, bytes), out, err);
 }
 
+/* Ordinary weights are named `scale` too, so that takes the config's word, or the rank of a grid.
+ */
+static const tw_tensor *take_renamed_scales(model *m, const tw_tensor *weight) {
+    size_t length = layer_length(weight->name);
+    const tw_tensor *scale = find(m, weight->name, length, "scale");
+    bool is_grid = scale && !m->scheme.family && scale->rank == 2 && weight->rank == 2;
+    bool is_declared = scale && m->scheme.family == TW_FAMILY_TRANSFORMERS;
+    return take(m, weight->name, length, is_grid || is_declared ? "scale" : "qscale_weight");
+}
+
 /* Takes the scales that go by the codes' name. Returns the length of the weight's own name. */
 static size_t take_scales(model *m, tw_layer *layer) {
     const char *name = layer->codes->name;
@@ -124,14 +135,25 @@ static size_t take_scales(model *m, tw_layer *layer) {
         layer->scales = take(m, name, length, "_scales");
         return length;
     }
+    if (tw_ends_with(name, "weight._data") && layer->codes->dtype != TW_U8) {
+        length -= strlen("._data");
+        layer->scales = take(m, name, length, "._scale");
+        layer->family = TW_FAMILY_QUANTO;
+        return length;
+    }
     bool packed = layer->codes->dtype == TW_U8 && tw_ends_with(name, "weight_packed");
     length -= packed ? strlen("_packed") : 0;
     layer->scales = take(m, name, length, "_scale_inv");
+    layer->as_transformers = layer->scales != NULL;
     if (!layer->scales && (packed || tw_ends_with(name, "weight"))) {
         layer->scales = take(m, name, length, "_scale");
     }
     if (!layer->scales && is_weight(layer->codes)) {
         layer->scales = take(m, name, layer_length(name), "scale_weight");
+    }
+    if (!layer->scales && is_weight(layer->codes)) {
+        layer->scales = take_renamed_scales(m, layer->codes);
+        layer->as_transformers = true;
     }
     if (layer->scales) {
         layer->zeros = take(m, name, length, "_zero_point");
@@ -154,12 +176,16 @@ static void take_activation_scales(model *m, const char *name) {
 
 static tw_status add_layer(model *m, tw_layer layer, tw_error *err) {
     const tw_tensor *codes = layer.codes;
+    layer.family = layer.marker && !m->scheme.stated ? TW_FAMILY_COMFY : m->scheme.family;
     size_t length = take_scales(m, &layer);
+    name_text name = compose(codes->name, length, "");
     if (layer.marker) {
         TW_TRY(tw_layer_check_marker(&layer, err));
     }
     if (!layer.scales) {
-        return layer.marker ? refuse_unscaled(codes, err) : TW_OK;
+        return layer.marker || tw_ends_with(codes->name, "weight._data")
+                   ? refuse_unscaled(codes, err)
+                   : TW_OK;
     }
     if (!layer.marker && m->scheme.layers && !m->scheme.stated && codes->dtype == TW_I8) {
         return TW_REFUSE(err, codes->file,
@@ -167,14 +193,12 @@ static tw_status add_layer(model *m, tw_layer layer, tw_error *err) {
                          "rotated. If it is plain INT8, state the layout comfy",
                          codes->name);
     }
-    layer.family = layer.marker && !m->scheme.stated ? TW_FAMILY_COMFY : m->scheme.family;
     tw_recipe *recipe;
     TW_TRY(tw_layer_recipe(&layer, &m->scheme, &recipe, err));
     *taken(m, codes) = true;
-    take_activation_scales(m, codes->name);
+    take_activation_scales(m, name.text);
     m->sink->dequantised = true;
-    return m->sink->add(m->sink->context, compose(codes->name, length, "").text, recipe, codes,
-                        err);
+    return m->sink->add(m->sink->context, name.text, recipe, codes, err);
 }
 
 /* Some of ComfyUI's older files give a scale of 1 to the weights that they leave unquantised. */

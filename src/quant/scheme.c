@@ -26,7 +26,8 @@ static const named_family layouts[] = {
 static const named_family methods[] = {
     {"modelopt", TW_FAMILY_MODELOPT},  {"compressed-tensors", TW_FAMILY_COMPRESSED_TENSORS},
     {"fp8", TW_FAMILY_TRANSFORMERS},   {"fbgemm_fp8", TW_FAMILY_TRANSFORMERS},
-    {"mxfp4", TW_FAMILY_TRANSFORMERS}, {0},
+    {"mxfp4", TW_FAMILY_TRANSFORMERS}, {"mxfp8", TW_FAMILY_TRANSFORMERS},
+    {"quanto", TW_FAMILY_QUANTO},      {0},
 };
 
 static tw_family find_family(const named_family *list, const char *name, size_t length) {
@@ -80,8 +81,8 @@ static void add_listed_block(tw_scheme *scheme, const json_t *pair) {
 
 static tw_status check_format(const json_t *holder, const char *path, tw_error *err) {
     static const char *const known[] = {
-        "dense",           "float-quantized",      "int-quantized",       "naive-quantized",
-        "mixed-precision", "nvfp4-pack-quantized", "mxfp4-pack-quantized"};
+        "dense",           "float-quantized",      "int-quantized",        "naive-quantized",
+        "mixed-precision", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"};
     const char *format = tw_json_string(json_object_get(holder, "format"));
     for (size_t i = 0; i < TW_COUNT(known); i++) {
         if (!format || strcmp(format, known[i]) == 0) {
@@ -191,7 +192,7 @@ static tw_status parse_object(const char *path, const char *what, const char *te
     }
     json_decref(*out);
     *out = NULL;
-    return TW_REFUSE(err, path, "its %.200s is not a JSON object. " TW_DOWNLOAD_AGAIN, what);
+    return TW_REFUSE(err, path, "its %.200s is not a JSON object. " TW_WRITTEN_WRONGLY, what);
 }
 
 tw_status tw_marker_parse(const char *path, const char *what, const char *text, size_t length,

@@ -16,7 +16,8 @@ typedef enum tw_family {
     TW_FAMILY_MODELOPT,
     TW_FAMILY_MODELOPT_SWIZZLED,
     TW_FAMILY_COMPRESSED_TENSORS,
-    TW_FAMILY_TRANSFORMERS
+    TW_FAMILY_TRANSFORMERS,
+    TW_FAMILY_QUANTO
 } tw_family;
 
 typedef struct tw_block_shape {

@@ -8,12 +8,6 @@
 
 #define TW_MAX_ROTATION 4096
 
-/* Swizzled scales come in tiles of this many rows and columns. */
-enum {
-    TW_SWIZZLE_ROWS = 128,
-    TW_SWIZZLE_COLUMNS = 4
-};
-
 typedef struct tw_span {
     tw_file *file;
     uint64_t offset;

@@ -15,24 +15,16 @@ enum {
 
 #define LEAST_SHARE (4 * TW_IO_ALIGN)
 
-static void narrow(const tw_decoder *decoder, float *values, size_t count) {
-    if (decoder->coding->narrows && decoder->dtype != TW_F32) {
-        uint16_t rounded[GROUPS];
-        tw_cast(TW_F32, values, decoder->dtype, rounded, count);
-        tw_cast(decoder->dtype, rounded, TW_F32, values, count);
-    }
+static tw_dtype narrow_type(const tw_decoder *decoder) {
+    return decoder->coding->narrows ? decoder->dtype : TW_F32;
 }
 
 static void finish_scales(const tw_decoder *decoder, const void *stored, size_t count,
                           float *scales) {
     tw_cast(decoder->coding->scale_dtype, stored, TW_F32, scales, count);
-    narrow(decoder, scales, count);
-    if (decoder->global != 1) {
-        for (size_t i = 0; i < count; i++) {
-            scales[i] = decoder->coding->divides ? scales[i] / decoder->global
-                                                 : scales[i] * decoder->global;
-        }
-        narrow(decoder, scales, count);
+    tw_dtype narrow = narrow_type(decoder);
+    for (size_t i = 0; i < count && (narrow != TW_F32 || decoder->global != 1); i++) {
+        scales[i] = tw_finished_scale(scales[i], decoder->global, decoder->coding->divides, narrow);
     }
 }
 
@@ -48,11 +40,8 @@ static size_t grid_share(const tw_coding *coding, size_t capacity) {
 
 void tw_decoder_open(tw_decoder *decoder, const tw_coding *coding, tw_dtype dtype,
                      tw_reader *reader) {
-    *decoder = (tw_decoder){.coding = coding,
-                            .dtype = dtype,
-                            .unit = tw_coding_unit(coding),
-                            .lender = reader,
-                            .global = coding->global};
+    *decoder = (tw_decoder){
+        .coding = coding, .dtype = dtype, .unit = tw_coding_unit(coding), .lender = reader};
     size_t left = reader->capacity;
     for (int part = TW_PARTS - 1; part >= 0 && reader->buffer; part--) {
         if (coding->parts[part].file) {
@@ -62,7 +51,7 @@ void tw_decoder_open(tw_decoder *decoder, const tw_coding *coding, tw_dtype dtyp
                 (tw_reader){.buffer = reader->buffer + left, .capacity = share};
         }
     }
-    narrow(decoder, &decoder->global, 1);
+    decoder->global = tw_rounded(narrow_type(decoder), coding->global);
     if (tw_dtype_bits(coding->scale_dtype) == 8) {
         uint8_t every[TW_COUNT(decoder->byte_scales)];
         for (size_t i = 0; i < sizeof every; i++) {
@@ -121,7 +110,6 @@ static tw_status read_swizzled(tw_decoder *decoder, cells c, float *scales, tw_e
     const tw_coding *coding = decoder->coding;
     uint64_t band = coding->parts[TW_PART_SCALES].offset +
                     tw_round_down(c.row, TW_SWIZZLE_ROWS) * tw_coding_grid_columns(coding);
-    size_t in_tile = c.row % 32 * 16 + c.row % TW_SWIZZLE_ROWS / 32 * TW_SWIZZLE_COLUMNS;
     size_t reach = tw_reader_reach(&decoder->readers[TW_PART_SCALES]) / TILE_BYTES;
     uint64_t end = c.column + c.count;
     while (c.column < end) {
@@ -132,8 +120,8 @@ static tw_status read_swizzled(tw_decoder *decoder, cells c, float *scales, tw_e
                      err));
         for (uint64_t stop = tw_min(end, (tile + count) * TW_SWIZZLE_COLUMNS); c.column < stop;
              c.column++) {
-            size_t at = (c.column / TW_SWIZZLE_COLUMNS - tile) * TILE_BYTES + in_tile;
-            *scales++ = decoder->byte_scales[tiles[at + c.column % TW_SWIZZLE_COLUMNS]];
+            *scales++ =
+                decoder->byte_scales[tiles[tw_swizzled_at(c.row, c.column) - tile * TILE_BYTES]];
         }
     }
     return TW_OK;
@@ -169,7 +157,9 @@ static tw_status choose_scales(tw_decoder *decoder, uint64_t first, tw_scaled *i
     uint64_t into_block = column % coding->block_columns;
     in->count = tw_min(in->count, coding->columns - column);
     in->group = coding->block_columns;
-    if (into_block || in->group % TW_SCALE_STEP) {
+    if (in->group == 1) {
+        in->count = tw_min(in->count, GROUPS);
+    } else if (into_block || in->group % TW_SCALE_STEP) {
         in->count = tw_min(in->count, in->group - into_block);
     }
     cells c = {tw_coding_grid_row(coding, first / coding->columns), column / in->group,
@@ -197,6 +187,20 @@ static void scale_rotated(const tw_scaled *in, uint64_t rotation, tw_dtype dtype
     tw_scale(&step, dtype, to);
 }
 
+/* Where each value has its own scale, puts the scaled values in the place of `in`'s codes. */
+static void scale_each(tw_scaled *in, float *values) {
+    static const float one = 1;
+    tw_scaled plain = {
+        .code = in->code, .codes = in->codes, .count = in->count, .group = RUN, .scales = &one};
+    tw_scale(&plain, TW_F32, values);
+    for (size_t i = 0; i < in->count; i++) {
+        values[i] = tw_scaled_value(values[i], in->zeros ? in->zeros[i] : 0, in->scales[i], 0);
+    }
+    plain.code = TW_CODE_F32;
+    plain.codes = (const uint8_t *)values;
+    *in = plain;
+}
+
 /* Decodes whole units, at most `*count` values of them, and sets `*count` to how many. */
 static tw_status decode_units(tw_decoder *decoder, uint64_t first, size_t *count, void *to,
                               tw_error *err) {
@@ -210,6 +214,10 @@ static tw_status decode_units(tw_decoder *decoder, uint64_t first, size_t *count
     }
     *count = in.count;
     TW_TRY(fetch_codes(decoder, first, in.count, &in.codes, err));
+    float scaled[GROUPS];
+    if (in.group == 1) {
+        scale_each(&in, scaled);
+    }
     if (coding->blocks) {
         tw_blocks_widen(coding->blocks, in.codes, in.count / decoder->unit, decoder->dtype, to);
     } else if (coding->rotation) {

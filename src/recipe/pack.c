@@ -1,8 +1,8 @@
-/* Gathers the stored bytes behind a recipe, so that they can be widened somewhere else. The
- * description that goes with them is read by python/tensorweir/_widen.py. */
+/* Gathers the stored bytes behind a recipe, so that they can be widened somewhere else. */
+#include "recipe/pack.h"
+
 #include "base/error.h"
 #include "base/util.h"
-#include "recipe/recipe.h"
 
 #include <jansson.h>
 
@@ -33,7 +33,7 @@ static void whole_rows(const tw_piece *piece, int rank, uint64_t *first, uint64_
     *end = tw_round_up(tw_piece_end(piece, rank), columns);
 }
 
-static tw_span part_span(const tw_piece *piece, int rank, tw_part part) {
+tw_span tw_packed_span(const tw_piece *piece, int rank, tw_part part) {
     uint64_t first, end;
     whole_rows(piece, rank, &first, &end);
     if (piece->coding) {
@@ -67,7 +67,7 @@ static json_t *describe_piece(const tw_piece *piece, int rank) {
     uint64_t bytes[TW_PARTS];
     whole_rows(piece, rank, &first, &end);
     for (tw_part part = 0; part < TW_PARTS; part++) {
-        bytes[part] = part_span(piece, rank, part).bytes;
+        bytes[part] = tw_packed_span(piece, rank, part).bytes;
     }
     return json_pack("{so so so sI so ss ss? so}", "start", numbers(piece->box.start, rank), "size",
                      numbers(piece->box.size, rank), "stride", numbers(piece->stride, rank),
@@ -91,15 +91,18 @@ static char *describe(const tw_recipe *recipe) {
 
 tw_status tw_recipe_pack(const tw_recipe *from, tw_recipe **out, char **description,
                          tw_error *err) {
-    *description = NULL;
+    if (description) {
+        *description = NULL;
+    }
     uint64_t total = 0;
     for (size_t i = 0; i < from->count * TW_PARTS; i++) {
-        total += part_span(&from->pieces[i / TW_PARTS], from->info.rank, i % TW_PARTS).bytes;
+        total += tw_packed_span(&from->pieces[i / TW_PARTS], from->info.rank, i % TW_PARTS).bytes;
     }
     TW_TRY(tw_recipe_new(TW_U8, 1, &total, from->count * TW_PARTS, out, err));
+    (*out)->unpacked = tw_recipe_retain((tw_recipe *)from);
     tw_piece piece = {.stride = {1}, .stored = TW_U8};
     for (size_t i = 0; i < from->count * TW_PARTS; i++) {
-        tw_span span = part_span(&from->pieces[i / TW_PARTS], from->info.rank, i % TW_PARTS);
+        tw_span span = tw_packed_span(&from->pieces[i / TW_PARTS], from->info.rank, i % TW_PARTS);
         if (span.file) {
             piece.file = span.file;
             piece.origin = span.offset;
@@ -108,8 +111,7 @@ tw_status tw_recipe_pack(const tw_recipe *from, tw_recipe **out, char **descript
             piece.box.start[0] += span.bytes;
         }
     }
-    *description = describe(from);
-    if (!*description) {
+    if (description && !(*description = describe(from))) {
         tw_recipe_free(*out);
         *out = NULL;
         return TW_FAIL_ALLOC(err);

@@ -80,6 +80,7 @@ void tw_recipe_free(tw_recipe *recipe) {
         tw_file_release(recipe->pieces[i].file);
         tw_coding_release(recipe->pieces[i].coding);
     }
+    tw_recipe_free(recipe->unpacked);
     free(recipe);
 }
 

@@ -27,6 +27,7 @@ typedef struct tw_piece {
 struct tw_recipe {
     tw_recipe_info info;
     atomic_int references;
+    tw_recipe *unpacked; /* of the result of tw_recipe_pack: what it was made from */
     size_t span_count;
     tw_span *spans;
     size_t count;

@@ -57,6 +57,8 @@ static json_t *report_json(const tw_report *report, const char *text) {
         {"floor", bytes(plan->floor)},
         {"read_per_pass", bytes(plan->read_per_pass)},
         {"seconds_per_pass", seconds_json(report)},
+        {"experts", bytes(plan->experts)},
+        {"read_per_token", report->knows_chances ? bytes(plan->read_per_token) : json_null()},
         {"limit", bytes(report->limits.limit)},
         {"source", json_string(report->limits.source)},
         {"budget", bytes(plan->budget)},

@@ -35,10 +35,15 @@ static tw_status plan(const tw_weight *weights, tw_needs *needs, tw_report *repo
     return planned ? TW_OK : TW_FAIL(err, status, "%s", report->refusal.message);
 }
 
-static void add_to_part(const tw_need *need, bool spills, tw_component_sums *part) {
-    bool converted = need->home >= TW_HOME_RAM || (spills && need->narrows);
-    part->weights += need->bytes;
-    part->homes[need->home] += converted ? need->bytes : need->stored;
+static void add_to_part(const tw_need *need, const tw_report *report, tw_component_sums *part) {
+    const tw_plan *plan = &report->plan;
+    bool spills = plan->spill && need->narrows && (need->has_gaps || report->options.ranks == 1);
+    bool converted = need->home >= TW_HOME_RAM || spills;
+    part->weights += tw_used_bytes(need);
+    part->shares[need->home] += tw_used_bytes(need);
+    part->homes[need->home] += plan->stays ? tw_used_bytes(need)
+                               : converted ? need->bytes
+                                           : need->stored;
 }
 
 static tw_status sum_parts(const tw_needs *needs, tw_report *report, tw_error *err) {
@@ -57,12 +62,37 @@ static tw_status sum_parts(const tw_needs *needs, tw_report *report, tw_error *e
         part->name =
             names && *names[needs->of[i].component] ? names[needs->of[i].component] : "model";
         for (size_t end = tw_component_end(needs, i); i < end; i++) {
-            add_to_part(&needs->of[i], report->plan.spill, part);
-            add_to_part(&needs->of[i], report->plan.spill, &report->total);
+            add_to_part(&needs->of[i], report, part);
+            add_to_part(&needs->of[i], report, &report->total);
             report->stored += needs->of[i].stored;
         }
     }
     return TW_OK;
+}
+
+static void keep_part(const tw_need *need, uint64_t kept, tw_component_sums *part) {
+    double fraction = (double)kept / (double)tw_max(need->stored, 1);
+    uint64_t share = (uint64_t)(fraction * (double)tw_used_bytes(need));
+    part->homes[TW_HOME_STREAMED] -= kept;
+    part->homes[TW_HOME_MAPPED] += kept;
+    part->shares[TW_HOME_STREAMED] -= share;
+    part->shares[TW_HOME_MAPPED] += share;
+}
+
+/* One stack may be kept in part, which no home says. */
+static void count_kept_part(const tw_needs *needs, tw_report *report) {
+    tw_component_sums *part = report->parts;
+    for (size_t i = 0; i < needs->count; part++) {
+        for (size_t end = tw_component_end(needs, i); i < end; i++) {
+            const tw_need *need = &needs->of[i];
+            if (need->slices && need->home == TW_HOME_STREAMED) {
+                uint64_t kept = tw_less(report->plan.mapped, report->total.homes[TW_HOME_MAPPED]);
+                kept = tw_min(kept, need->stored);
+                keep_part(need, kept, part);
+                keep_part(need, kept, &report->total);
+            }
+        }
+    }
 }
 
 static uint64_t power_of_two_above(uint64_t bytes) {
@@ -72,14 +102,14 @@ static uint64_t power_of_two_above(uint64_t bytes) {
 /* from_pretrained maps a weight that is used as stored, and copies any other. Group offload brings
  * each back from the GPU into memory of its own. With streams it pins a copy of each at the start,
  * beside the loaded model, and PyTorch rounds a pinned block up to a power of two. */
-static void weigh_ways(const tw_weight *weights, size_t count, tw_report *report) {
-    for (size_t i = 0; i < count; i++) {
+static void weigh_ways(const tw_weight *weights, const tw_needs *needs, tw_report *report) {
+    for (size_t i = 0; i < needs->count; i++) {
         const tw_recipe *recipe = tw_weight_at(weights, i).recipe;
         if (!recipe) {
             continue;
         }
-        uint64_t bytes = recipe->info.bytes;
-        uint64_t copied = tw_recipe_is_as_stored(recipe) ? 0 : bytes;
+        uint64_t bytes = tw_used_bytes(&needs->of[i]);
+        uint64_t copied = tw_recipe_is_as_stored(recipe) && !needs->of[i].widened ? 0 : bytes;
         report->ways[TW_WAY_PLAIN] += copied;
         report->ways[TW_WAY_OFFLOAD] += bytes;
         report->ways[TW_WAY_OFFLOAD_STREAMS] += copied + power_of_two_above(bytes);
@@ -107,7 +137,13 @@ static tw_status gather(const tw_weight *weights, tw_needs *needs, tw_report *re
     TW_TRY(tw_limits_read(NULL, &report->limits, err));
     TW_TRY(plan(weights, needs, report, err));
     TW_TRY(sum_parts(needs, report, err));
-    weigh_ways(weights, needs->count, report);
+    count_kept_part(needs, report);
+    report->knows_chances = true;
+    for (size_t i = 0; i < needs->count; i++) {
+        report->knows_chances &=
+            !tw_is_routed(&needs->of[i]) || tw_weight_at(weights, i).chance > 0;
+    }
+    weigh_ways(weights, needs, report);
     probe(weights, needs, report);
     return TW_OK;
 }
@@ -121,7 +157,7 @@ tw_status tw_plan_report(const tw_weight *weights, size_t count, const tw_option
     TW_TRY(tw_take_options(&report.asked, asked, err));
     TW_TRY(tw_options_read(options, &report.options, err));
     tw_needs needs;
-    tw_status status = tw_needs_list(weights, count, &needs, err);
+    tw_status status = tw_needs_list(weights, count, &report.options, &needs, err);
     if (status == TW_OK) {
         status = gather(weights, &needs, &report, err);
     }

@@ -9,7 +9,8 @@
 typedef struct tw_component_sums {
     const char *name;
     uint64_t weights;
-    uint64_t homes[TW_HOME_COUNT]; /* in the form that is held or read there */
+    uint64_t homes[TW_HOME_COUNT];  /* in the form that is held or read there */
+    uint64_t shares[TW_HOME_COUNT]; /* as they are used, so that they add up to `weights` */
 } tw_component_sums;
 
 typedef enum tw_way {
@@ -31,6 +32,7 @@ typedef struct tw_report {
     tw_component_sums total;
     tw_component_sums *parts;
     size_t part_count;
+    bool knows_chances;          /* of all experts, so that a token's figures mean something */
     uint64_t stored;             /* bytes on disk */
     uint64_t ways[TW_WAY_COUNT]; /* unreclaimable bytes, for all ranks */
     uint64_t room;               /* that the usual ways have */

@@ -13,16 +13,17 @@ static void put_budget(const tw_report *report, FILE *to) {
     if (report->options.host_budget) {
         fprintf(to, "budget     %s of host memory, as asked", SIZE(report->plan.budget));
     } else {
-        fprintf(to, "limit      %s, set by %s\n", SIZE(report->limits.limit),
-                report->limits.source);
+        tw_limits limits = report->limits;
+        fprintf(to, "limit      %s, set by %s\n", SIZE(limits.limit),
+                tw_without_path(limits.source));
         fprintf(to, "budget     %s: the %s that is available, less a margin",
                 SIZE(report->plan.budget), SIZE(report->limits.available));
     }
     if (report->options.ranks > 1) {
         fprintf(to, ", for %u ranks together", report->options.ranks);
     }
-    if (report->options.device_budget) {
-        fprintf(to, "; %s of GPU memory", SIZE(report->options.device_budget));
+    if (report->plan.device_budget) {
+        fprintf(to, "; %s of VRAM", SIZE(report->plan.device_budget));
     }
     fputs("\n\n", to);
 }
@@ -31,9 +32,16 @@ static void put_part(const tw_report *report, const tw_component_sums *part, int
     char name[MOST_NAME_BYTES];
     fprintf(to, "%-*s %10s", width, tw_text_escape(part->name, name, sizeof name),
             SIZE(part->weights));
-    for (int home = report->options.device_budget ? TW_HOME_DEVICE : TW_HOME_RAM; home >= 0;
-         home--) {
-        fprintf(to, " %10s", part->homes[home] ? SIZE(part->homes[home]) : "-");
+    /* Each share ends where its running total does, so that they add up to 100. */
+    uint64_t total = 0, before = 0, shown = 0;
+    for (int home = 0; home < TW_HOME_COUNT; home++) {
+        total += part->shares[home];
+    }
+    for (int home = report->plan.device_budget ? TW_HOME_DEVICE : TW_HOME_RAM; home >= 0; home--) {
+        before += part->shares[home];
+        uint64_t percent = total ? (uint64_t)(100.0 * (double)before / (double)total + 0.5) : 0;
+        fprintf(to, " %9" PRIu64 "%%", percent - shown);
+        shown = percent;
     }
     fputc('\n', to);
 }
@@ -45,7 +53,7 @@ static void put_homes(const tw_report *report, FILE *to) {
         width = tw_max(width, strlen(tw_text_escape(report->parts[i].name, name, sizeof name)));
     }
     fprintf(to, "%-*s %10s%s %10s %10s %10s\n", (int)width, "component", "weights",
-            report->options.device_budget ? "     device" : "", "ram", "mapped", "streamed");
+            report->plan.device_budget ? "    in VRAM" : "", "in RAM", "page cache", "on disk");
     for (size_t i = 0; i < report->part_count; i++) {
         put_part(report, &report->parts[i], (int)width, to);
     }
@@ -53,36 +61,54 @@ static void put_homes(const tw_report *report, FILE *to) {
         put_part(report, &report->total, (int)width, to);
     }
     if (report->stored != report->total.weights) {
-        fprintf(to, "The files hold %s. Each home counts the form that is kept or read there.\n",
-                SIZE(report->stored));
+        fprintf(to, "In their files, these weights take %s.\n", SIZE(report->stored));
     }
     fputc('\n', to);
 }
 
-static void put_costs(const tw_report *report, FILE *to) {
-    const tw_plan *plan = &report->plan;
-    fprintf(to, "floor      %s, the least host budget that works\n", SIZE(plan->floor));
-    fprintf(to, "held       %s that the kernel cannot take back: ram, and a window of %s%s\n",
-            SIZE(plan->ram + plan->window), SIZE(plan->window),
-            report->options.ranks > 1 ? ", in each rank" : "");
-    if (report->options.device_budget) {
-        fprintf(to, "GPU        %s resident at once, and a window of %s; a pass copies %s\n",
-                SIZE(plan->device), SIZE(plan->device_window), SIZE(plan->copy_per_pass));
-    }
-    if (plan->read_per_pass == 0) {
-        fputs("a pass     reads nothing from disk, after the first\n", to);
+static void put_reads(const tw_report *report, const char *label, uint64_t bytes, FILE *to) {
+    fprintf(to, "%-10s reads ", label);
+    if (bytes == 0) {
+        fputs("nothing from disk, after the first\n", to);
     } else if (report->disk_rate == 0) {
-        fprintf(to, "a pass     reads %s from disk, whose speed was not measured\n",
-                SIZE(plan->read_per_pass));
+        fprintf(to, "%s from disk, whose speed was not measured\n", SIZE(bytes));
     } else {
         /* Integers only: %f would follow the host program's locale. */
-        uint64_t hundredths = plan->read_per_pass / tw_max(report->disk_rate / 100, 1) + 1;
-        fprintf(
-            to, "a pass     reads %s: about %" PRIu64 ".%02" PRIu64 " s on this disk, at %s/s\n",
-            SIZE(plan->read_per_pass), hundredths / 100, hundredths % 100, SIZE(report->disk_rate));
+        uint64_t hundredths = bytes / tw_max(report->disk_rate / 100, 1) + 1;
+        fprintf(to, "%s: about %" PRIu64 ".%02" PRIu64 " s on this disk, at %s/s\n", SIZE(bytes),
+                hundredths / 100, hundredths % 100, SIZE(report->disk_rate));
+    }
+}
+
+static void put_token(const tw_report *report, FILE *to) {
+    if (!report->knows_chances) {
+        fputs("a token    reads only the experts that it uses; the config does not say how many\n",
+              to);
+        return;
+    }
+    put_reads(report, "a token", report->plan.read_per_token, to);
+    if (report->plan.device_budget) {
+        fprintf(to, "           and copies %s to the GPU\n", SIZE(report->plan.copy_per_token));
+    }
+    fputs("           if all experts are equally likely; favourites make it less\n", to);
+}
+
+static void put_costs(const tw_report *report, FILE *to) {
+    const tw_plan *plan = &report->plan;
+    fprintf(to, "minimum    %s, the smallest host budget that works\n", SIZE(plan->floor));
+    fprintf(to, "memory     %s in RAM and %s of prefetch buffer%s\n", SIZE(plan->ram),
+            SIZE(plan->window), report->options.ranks > 1 ? ", in each rank" : "");
+    fprintf(to, "           %s of page cache, which the kernel can evict\n", SIZE(plan->mapped));
+    if (report->plan.device_budget) {
+        fprintf(to, "VRAM       %s of weights and %s of prefetch buffer; a pass copies %s\n",
+                SIZE(plan->device), SIZE(plan->device_window), SIZE(plan->copy_per_pass));
+    }
+    put_reads(report, plan->experts ? "a prompt" : "a pass", plan->read_per_pass, to);
+    if (plan->experts && (plan->read_per_pass || plan->copy_per_pass)) {
+        put_token(report, to);
     }
     if (plan->spill) {
-        fprintf(to, "spill      %s of disk, to keep weights in their narrower dtype\n\n",
+        fprintf(to, "spill      %s of temporary files, which make later reads smaller\n\n",
                 SIZE(plan->spill));
     } else {
         fputs("spill      no disk space is needed\n\n", to);
@@ -116,7 +142,9 @@ static void put_ways(const tw_report *report, FILE *to) {
 static void put_verdict(const tw_report *report, FILE *to) {
     fputs("These figures are for weights: activations come on top.\n", to);
     if (report->asked.estimate) {
-        fputs("They are an estimate, since headers do not show which modules stay in fp32.\n", to);
+        fputs("The verdict is an estimate: headers do not show what a class fuses or keeps in "
+              "fp32.\n",
+              to);
     }
     if (!report->plan.fits) {
         fprintf(to, "verdict    does not fit: %s\n", report->refusal.message);

@@ -16,10 +16,16 @@ target_compile_options(test_support PUBLIC ${TW_WARNINGS})
 target_link_libraries(test_support PUBLIC tensorweir_objects ${CMOCKA_LIBRARY})
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
+if(TW_SANITIZE MATCHES thread)
+  # These start no thread.
+  list(FILTER test_sources EXCLUDE REGEX
+       "/test_(cast|catalog|convert|damaged_files|folders|host|mapping|plan|quant|scale|size|text)[.]c$")
+endif()
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support tensorweir_objects)
+  add_dependencies(c_tests ${name})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 FAIL_REGULAR_EXPRESSION "SKIPPED")
 endforeach()

@@ -95,6 +95,40 @@ static void a_destination_that_fills_meanwhile_is_left_alone(void **state) {
     check_result(TW_ERR_SYSTEM);
 }
 
+static bool convert_beside(void *context, uint64_t done, uint64_t total) {
+    (void)context;
+    return done < total || access("other", F_OK) == 0 ||
+           tw_convert("in", "other", NULL, NULL) == TW_OK;
+}
+
+static void a_live_conversion_is_not_swept_away(void **state) {
+    (void)state;
+    write_inputs();
+    write_string(".dead.tensorweir-partial/model.safetensors", "");
+    tw_convert_options options = {.size = sizeof options, .progress = convert_beside};
+    tw_error err;
+    assert_ok(tw_convert("in", "out", &options, &err));
+    assert_int_equal(access("out/config.json", F_OK) | access("other/config.json", F_OK), 0);
+    assert_int_equal(access(".dead.tensorweir-partial", F_OK), -1);
+}
+
+static bool take_hidden_folder(void *context, uint64_t done, uint64_t total) {
+    (void)context, (void)total;
+    return done == 0 || access("taken", F_OK) == 0 ||
+           rename(".out.tensorweir-partial", "taken") == 0;
+}
+
+static void a_result_that_lost_files_is_not_published(void **state) {
+    (void)state;
+    write_inputs();
+    tw_convert_options options = {
+        .size = sizeof options, .shard_bytes = 8, .progress = take_hidden_folder};
+    tw_error err;
+    assert_int_equal(tw_convert("in", "out", &options, &err), TW_ERR_SYSTEM);
+    assert_contains(err.message, "was removed");
+    check_result(TW_ERR_SYSTEM);
+}
+
 #define QUANTISED "\"quantization_config\": {\"dtype\": \"float16\", \"a\": [\"}\\\"\", {}]}"
 
 static void drops_a_quantization_config_with_one_comma(void **state) {
@@ -120,6 +154,8 @@ int main(void) {
         scratch_test(any_failed_call_gives_all_or_nothing),
         scratch_test(short_and_interrupted_writes_lose_nothing),
         scratch_test(a_destination_that_fills_meanwhile_is_left_alone),
+        scratch_test(a_live_conversion_is_not_swept_away),
+        scratch_test(a_result_that_lost_files_is_not_published),
         cmocka_unit_test(drops_a_quantization_config_with_one_comma),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

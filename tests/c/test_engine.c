@@ -285,7 +285,7 @@ static void narrowed_weights_are_spilled_once_when_reused(void **state) {
     tw_model *model = toy_open(made, (tw_options){.host_budget = 8 * TW_MIB, .spill_dir = "to"});
     tw_error notice;
     assert_true(tw_model_notice(model, &notice));
-    assert_contains(notice.message, "up to 17.2 MiB will be written to to");
+    assert_contains(notice.message, "up to 17.2 MiB of temporary copies will be written to to");
     toy_pass(made, model);
     assert_int_equal(stats_of(model).bytes_written, 0);
     uint64_t read = 0;

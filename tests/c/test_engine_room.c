@@ -105,6 +105,28 @@ static void an_idle_model_gives_way_to_one_that_runs(void **state) {
     toy_free(denoiser);
 }
 
+static void the_windows_of_all_models_share_half_the_room(void **state) {
+    (void)state;
+    toy *made = toy_uniform(FILE_NAME, 1100, 16, TOY_STORED);
+    leave_room(24);
+    tw_model *models[4];
+    for (size_t i = 0; i < TW_COUNT(models); i++) {
+        models[i] = toy_open(made, (tw_options){.host_mode = TW_HOST_STREAM});
+    }
+    uint64_t windows = 0;
+    for (size_t i = 0; i < TW_COUNT(models); i++) {
+        toy_use(made, models[i], 0);
+        assert_true(tw_model_plan(models[i])->window > 11 * TW_MIB);
+        windows += stats_of(models[i]).window;
+    }
+    /* These counters ignore what is held, so the room seems to grow by as much. */
+    assert_in_range(windows, 8 * TW_MIB, 20 * TW_MIB);
+    for (size_t i = 0; i < TW_COUNT(models); i++) {
+        tw_model_close(models[i]);
+    }
+    toy_free(made);
+}
+
 static tw_seat sit(uint64_t weights, uint64_t mib) {
     tw_seat seat = tw_seat_take(&(tw_limits){0});
     const uint64_t figures[TW_FIGURES] = {mib * TW_MIB, 2 * mib * TW_MIB, 3 * mib * TW_MIB,
@@ -164,6 +186,7 @@ static void ranks_share_the_room_until_one_dies(void **state) {
     pid_t replica = start_rank(made);
     tw_model *model = toy_open(made, (tw_options){0});
     assert_int_equal(tw_model_plan(model)->mapped, made->stored);
+    assert_false(tw_model_plan(model)->stays);
     tw_model_close(model);
     kill_rank(replica);
 
@@ -176,7 +199,7 @@ static void ranks_share_the_room_until_one_dies(void **state) {
     }
     model = toy_open(made, (tw_options){0});
     assert_int_equal(tw_model_plan(model)->budget, 200 * TW_MIB);
-    assert_int_equal(tw_model_plan(model)->ram, made->total);
+    assert_true(tw_model_plan(model)->stays);
     tw_model_close(model);
 
     /* Ranks that have not started are given room, but never at the price of a refusal. */
@@ -197,6 +220,7 @@ int main(void) {
         scratch_test(room_goes_to_the_component_that_is_reused),
         scratch_test(weights_that_passes_skip_give_way),
         scratch_test(an_idle_model_gives_way_to_one_that_runs),
+        scratch_test(the_windows_of_all_models_share_half_the_room),
         scratch_test(peers_see_each_others_figures),
         scratch_test(ranks_share_the_room_until_one_dies),
     };

@@ -131,6 +131,68 @@ static void a_thread_waits_for_the_room_that_another_holds(void **state) {
     toy_free(made);
 }
 
+static void *use_groups(void *argument) {
+    user *self = argument;
+    for (int step = 0; step < 40 && self->status == TW_OK; step++) {
+        size_t indices[3];
+        void *addresses[3];
+        for (size_t i = 0; i < 3; i++) {
+            indices[i] = next_random(&self->random) % self->made->count;
+        }
+        tw_lease *lease;
+        self->status =
+            tw_model_acquire_group(self->model, indices, 3, 0, NULL, addresses, &lease, NULL);
+        for (size_t i = 0; lease && i < 3; i++) {
+            self->wrong += memcmp(addresses[i], self->made->expected[indices[i]],
+                                  self->made->bytes[indices[i]]) != 0;
+        }
+        tw_lease_release(lease);
+    }
+    return NULL;
+}
+
+static void threads_whose_groups_do_not_fit_together_take_turns(void **state) {
+    (void)state;
+    toy *made = toy_uniform(FILE_NAME, 200, 24, TOY_STORED);
+    tw_model *model =
+        toy_open(made, (tw_options){.host_budget = 850 * TW_KIB, .host_mode = TW_HOST_STREAM});
+    user users[3];
+    for (size_t i = 0; i < TW_COUNT(users); i++) {
+        users[i] = (user){made, model, .random = i};
+        assert_int_equal(pthread_create(&users[i].thread, NULL, use_groups, &users[i]), 0);
+    }
+    for (size_t i = 0; i < TW_COUNT(users); i++) {
+        assert_int_equal(pthread_join(users[i].thread, NULL), 0);
+        assert_true(users[i].status == TW_OK && !users[i].wrong);
+    }
+    tw_model_close(model);
+    toy_free(made);
+}
+
+static void models_whose_floors_do_not_fit_together_take_turns(void **state) {
+    (void)state;
+    toy *made = toy_uniform(FILE_NAME, 3000, 3, TOY_STORED);
+    fake_machine(1024, 988);
+    tw_model *first = toy_open(made, (tw_options){0});
+    user other = {made, toy_open(made, (tw_options){0}), .index = 1};
+    tw_lease *lease = toy_acquire(made, first, 0);
+    fake_machine(1024, 991); /* 1 MiB beside that lease */
+    usleep(100000);
+    assert_int_equal(pthread_create(&other.thread, NULL, use_one, &other), 0);
+    usleep(150000);
+    assert_int_equal(stats_of(other.model).window, 0);
+    tw_lease_release(lease);
+    assert_int_equal(pthread_join(other.thread, NULL), 0);
+    assert_true(other.status == TW_OK && !other.wrong);
+    /* One thread cannot wait for itself, so it gets both floors. */
+    lease = toy_acquire(made, first, 0);
+    toy_use(made, other.model, 2);
+    tw_lease_release(lease);
+    tw_model_close(first);
+    tw_model_close(other.model);
+    toy_free(made);
+}
+
 static atomic_bool stalled;
 
 static ssize_t stalling_pread(int fd, void *to, size_t bytes, off_t offset) {
@@ -198,15 +260,63 @@ static void parent_and_child_go_on_after_a_fork_in_mid_pass(void **state) {
     tw_model_close(self.model);
     toy_free(made);
 }
+
+static atomic_bool done;
+
+static void *use_until_done(void *argument) {
+    user *self = argument;
+    while (!done && self->status == TW_OK) {
+        self->index = next_random(&self->random) % self->made->count;
+        tw_lease *lease;
+        self->status = (self->index % 2 ? tw_model_take
+                                        : tw_model_acquire)(self->model, self->index, &lease, NULL);
+        release_checked(self, self->index, lease);
+        self->status = self->status == TW_ERR_BUDGET ? TW_OK : self->status;
+    }
+    return NULL;
+}
+
+static void a_child_has_the_room_of_threads_that_were_inside_at_the_fork(void **state) {
+    (void)state;
+    toy *made = toy_new(FILE_NAME, (unsigned[]){300, 1, 300, 2, 300, 1, 300, 3}, 8, TOY_STORED);
+    tw_model *model = toy_open(made, (tw_options){.host_budget = 400 * TW_KIB});
+    user users[3];
+    for (size_t i = 0; i < TW_COUNT(users); i++) {
+        users[i] = (user){made, model, .random = i};
+        assert_int_equal(pthread_create(&users[i].thread, NULL, use_until_done, &users[i]), 0);
+    }
+    int failures = 0;
+    for (int i = 0; i < 20; i++) {
+        usleep(2000);
+        pid_t child = fork();
+        if (child == 0) {
+            alarm(20);
+            _exit(run_in_child(&(user){made, .model = model}, NULL));
+        }
+        int status;
+        failures += waitpid(child, &status, 0) != child || status != 0;
+    }
+    done = true;
+    for (size_t i = 0; i < TW_COUNT(users); i++) {
+        assert_int_equal(pthread_join(users[i].thread, NULL), 0);
+        assert_true(users[i].status == TW_OK && !users[i].wrong);
+    }
+    assert_int_equal(failures, 0);
+    tw_model_close(model);
+    toy_free(made);
+}
 #endif
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(random_orders_budgets_and_room_give_the_bytes),
         scratch_test(a_thread_waits_for_the_room_that_another_holds),
+        scratch_test(threads_whose_groups_do_not_fit_together_take_turns),
+        scratch_test(models_whose_floors_do_not_fit_together_take_turns),
         scratch_test(an_interrupt_ends_a_wait_and_leaves_the_model_usable),
 #if !defined(TW_THREAD_SANITIZER) && !defined(TW_EMULATED)
         scratch_test(parent_and_child_go_on_after_a_fork_in_mid_pass),
+        scratch_test(a_child_has_the_room_of_threads_that_were_inside_at_the_fork),
 #endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

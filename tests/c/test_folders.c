@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define INDEX "m/model.safetensors.index.json"
+#define OVERLAY "{\"weight_map\":{\"b\":\"2\",\"c\":\"4\"}}"
 #define OPTIONS(...) (&(tw_checkpoint_options){sizeof(tw_checkpoint_options), __VA_ARGS__})
 
 /* Each tensor as "component:name", with a space after it. */
@@ -64,8 +65,12 @@ static void checks_an_index_against_its_shards(void **state) {
     write_one_tensor("m/4", "c");
     write_string(INDEX, "{\"weight_map\":{\"b\":\"2\"}}");
     assert_lists("m", NULL, ":b :c ", "does not list 1 of its tensors, such as \"c\"");
+    write_string(INDEX, "{\"metadata\":NaN,\"weight_map\":{\"a\":\"3\",\"d\":\"1\"}}");
+    assert_lists("m", NULL, ":a :d ", "such as \"a\" in m/1");
+    write_string(INDEX, OVERLAY);
+    assert_lists("m", NULL, ":b :c ", "replaces 1 tensor, such as \"c\", whose old copy in m/2");
     const char *cases[][2] = {
-        {"{\"weight_map\":{\"b\":\"2\",\"c\":\"4\"}}", "tensor \"c\" is also in"},
+        {"{\"weight_map\":{\"b\":\"2\",\"c\":\"1\",\"a\":\"4\"}}", "tensor \"c\" is also in"},
         {"{\"weight_map\":{\"b\":2}}", "no file name for tensor \"b\""},
         {"{\"weight_map\":{\"b\":\"2\\u0000x\"}}", "no file name"},
         {"{\"weight_map\":{}}", "not a shard index"},
@@ -182,6 +187,9 @@ static void check_opened(tw_status status) {
 static void any_failed_call_gives_an_error_or_the_whole_catalog(void **state) {
     (void)state;
     write_pipeline();
+    assert_true(sweep_calls(open_pipeline, check_opened) > 50);
+    write_one_tensor("m/4", "c");
+    write_string(INDEX, "{\"weight_map\":{\"d\":\"1\",\"a\":\"3\",\"b\":\"2\",\"c\":\"4\"}}");
     assert_true(sweep_calls(open_pipeline, check_opened) > 50);
 }
 

@@ -2,15 +2,20 @@
 
 #include "base/util.h"
 #include "host/host.h"
+#include "host/peers.h"
 #include "os/os.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define V2_MOUNT "34 24 0:29 / /cg rw shared:9 - cgroup2 cgroup2 rw\n"
 #define V1_MOUNT(root) "41 33 0:36 " root " /cg rw - cgroup cgroup rw,cpu,memory\n"
@@ -182,6 +187,86 @@ static void slurm_gives_the_limit_that_a_namespace_hides(void **state) {
     expect_mib(4000, 3900, "SLURM_MEM_PER_CPU");
 }
 
+static void put_process(int pid, const char *name, int parent, bool forked, int mib,
+                        const char *children) {
+    char path[64];
+    char text[256];
+    snprintf(path, sizeof path, "proc/%d/task/%d/status", pid, pid);
+    snprintf(text, sizeof text, "Name:\t%s\nPPid:\t%d\nRssAnon:\t%d kB\nRssShmem:\t5120 kB\n", name,
+             parent, mib * 1024);
+    put(path, text);
+    snprintf(path, sizeof path, "proc/%d/task/%d/stat", pid, pid);
+    snprintf(text, sizeof text, "%d (%s) S %d 1 1 0 -1 %d 0\n", pid, name, parent,
+             forked ? 0x400040 : 0x400000);
+    put(path, text);
+    snprintf(path, sizeof path, "proc/%d/task/%d/children", pid, pid);
+    put(path, children);
+}
+
+/* Two ranks that hold 300 MiB and share 5; a fork that adds 10; a child that has just ended. */
+static void make_job(const char *membership, const char *mounts) {
+    make_host(membership, mounts);
+    setenv("SLURM_MEM_PER_NODE", "4000", 1);
+    put("proc/self/status", "Name:\tpython\nPid:\t12\nPPid:\t11\n");
+    put_process(10, "slurmstepd", 1, false, 0, "11 ");
+    put_process(11, "sh", 10, false, 0, "12 13 99 ");
+    put_process(12, "python", 11, false, 100, "");
+    put_process(13, "python", 11, false, 200, "14 ");
+    put_process(14, "a) b", 13, true, 210, "");
+}
+
+static void slurm_without_cgroups_counts_only_the_job(void **state) {
+    (void)state;
+    make_job("4:memory:/\n", V1_MOUNT("/"));
+    put_mib("cg/memory.usage_in_bytes", 3000);
+    expect_mib(4000, 3685, "Slurm");
+    make_job("0::/system.slice/slurmd.service\n", V2_MOUNT);
+    put_mib("cg/system.slice/slurmd.service/memory.current", 3000);
+    expect_mib(4000, 3685, "Slurm");
+    make_job("0::/\n", V2_MOUNT);
+    expect_mib(4000, 3685, "Slurm");
+    put_mib("cg/memory.current", 50000);
+    expect_mib(4000, 3685, "Slurm");
+    assert_int_equal(remove("proc/10/task/10/status"), 0); /* hidepid */
+    expect_mib(4000, 3685, "Slurm");
+    put("proc/11/task/11/children", ""); /* a kernel that does not list them */
+    expect_mib(4000, 3895, "Slurm");
+}
+
+static void a_steps_own_cgroup_counts_where_it_holds_more(void **state) {
+    (void)state;
+    make_job("0::/job_7/step_0\n", V2_MOUNT);
+    put_mib("cg/job_7/step_0/memory.current", 100);
+    expect_mib(4000, 3685, "Slurm");
+    put_mib("cg/job_7/step_0/memory.current", 1000);
+    expect_mib(4000, 3000, "Slurm");
+}
+
+static void only_one_jobs_processes_are_peers(void **state) {
+    (void)state;
+    clearenv();
+    setenv("SLURM_MEM_PER_NODE", "1024", 1);
+    const tw_limits limits = {.limit = TW_GIB, .machine = 2 * TW_GIB, .cgroup = "."};
+    const uint64_t figures[TW_FIGURES] = {[TW_HELD] = TW_MIB};
+    tw_seat other_job = {.fd = open(".", O_RDONLY)};
+    tw_seat_post(&other_job, figures);
+    pid_t daemon = fork();
+    if (daemon == 0) {
+        prctl(PR_SET_NAME, "slurmstepd");
+        if (fork() == 0) {
+            tw_seat ranks[] = {tw_seat_take(&limits), tw_seat_take(&limits)};
+            tw_seat_post(&ranks[1], figures);
+            _exit((int)tw_seat_look(&ranks[0]).count);
+        }
+        int status = 0;
+        _exit(wait(&status) > 0 ? WEXITSTATUS(status) : 99);
+    }
+    int status;
+    assert_int_equal(waitpid(daemon, &status, 0), daemon);
+    assert_int_equal(WEXITSTATUS(status), 1);
+    tw_seat_leave(&other_job);
+}
+
 static void a_limit_above_the_ram_is_not_the_limit(void **state) {
     (void)state;
     make_host("0::/\n", V2_MOUNT);
@@ -273,6 +358,9 @@ int main(void) {
         scratch_test(reads_odd_paths_in_a_long_mount_table),
         scratch_test(ignores_a_namespace_that_we_are_outside_of),
         scratch_test(slurm_gives_the_limit_that_a_namespace_hides),
+        scratch_test(slurm_without_cgroups_counts_only_the_job),
+        scratch_test(a_steps_own_cgroup_counts_where_it_holds_more),
+        scratch_test(only_one_jobs_processes_are_peers),
         scratch_test(a_limit_above_the_ram_is_not_the_limit),
         scratch_test(gvisor_has_no_statistics),
         scratch_test(samples_follow_the_limit_and_count_clean_cache_as_room),

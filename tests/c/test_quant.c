@@ -1,7 +1,9 @@
 /* Quantised recipes: any view, range and reader gives the same values as the whole. */
 #include "support/checkpoints.h"
+#include "support/sweep.h"
 #include "support/testing.h"
 
+#include "base/error.h"
 #include "base/util.h"
 #include "os/os.h"
 #include "recipe/recipe.h"
@@ -208,11 +210,67 @@ static void any_failed_call_gives_an_error_or_the_right_values(void **state) {
     tw_checkpoint_close(checkpoint);
 }
 
+static struct {
+    tw_recipe *recipes[WEIGHTS];
+    float expected[WEIGHTS][COLUMNS], got[WEIGHTS][COLUMNS];
+} sending;
+
+static tw_status send_and_read(tw_error *err) {
+    tw_exported *exported;
+    tw_recipe *received[WEIGHTS];
+    TW_TRY(tw_recipe_export(sending.recipes, WEIGHTS, &exported, err));
+    assert_int_equal(exported->fd_count, 1);
+    tw_status status = tw_recipe_import(exported, received, WEIGHTS, err);
+    free(exported);
+    memset(sending.got, 0, sizeof sending.got);
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        if (status == TW_OK) {
+            status = tw_recipe_read(received[i], 0, COLUMNS, sending.got[i], err);
+        }
+        tw_recipe_free(received[i]);
+    }
+    return status;
+}
+
+static void check_received(tw_status status) {
+    if (status == TW_OK) {
+        assert_memory_equal(sending.got, sending.expected, sizeof sending.got);
+    }
+}
+
+static void exported_recipes_give_the_same_values(void **state) {
+    (void)state;
+    tw_error err;
+    tw_recipes *all;
+    tw_checkpoint *checkpoint = write_layers();
+    assert_ok(tw_recipes_make(checkpoint, NULL, &all, &err));
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        sending.recipes[i] = tw_recipes_get(all, i);
+        assert_ok(tw_recipe_read(sending.recipes[i], 0, COLUMNS, sending.expected[i], &err));
+    }
+    assert_true(sweep_calls(send_and_read, check_received) > WEIGHTS);
+
+    tw_exported *exported;
+    tw_recipe *received[WEIGHTS];
+    assert_ok(tw_recipe_export(sending.recipes, WEIGHTS, &exported, &err));
+    for (tw_exported cut = *exported; cut.size > 7;) {
+        cut.size -= 7;
+        assert_int_equal(tw_recipe_import(&cut, received, WEIGHTS, &err), TW_ERR_ARGUMENT);
+    }
+    free(exported);
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        tw_recipe_free(sending.recipes[i]);
+    }
+    tw_recipes_free(all);
+    tw_checkpoint_close(checkpoint);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(views_and_ranges_equal_the_whole),
         scratch_test(a_join_reads_its_codes_and_scales_once),
         scratch_test(any_failed_call_gives_an_error_or_the_right_values),
+        scratch_test(exported_recipes_give_the_same_values),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

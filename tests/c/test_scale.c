@@ -47,9 +47,11 @@ static void vectors_equal_the_reference_on_every_code(void **state) {
             in.mins = code == TW_CODE_I8 && round % 3 == 2 ? mins : NULL;
             for (size_t r = 0; r < TW_COUNT(results); r++) {
                 char quick[4 * COUNT + 1], reference[4 * COUNT];
-                assert_int_equal(tw_scale_vector(&in, results[r], quick + 1), 1024);
                 tw_scale(&in, results[r], quick + 1);
                 tw_scale_scalar(&in, 0, results[r], reference);
+                assert_same_values(results[r], quick + 1, reference);
+                /* tw_scale may have taken AVX-512. */
+                assert_int_equal(tw_scale_vector(&in, results[r], quick + 1), 1024);
                 assert_same_values(results[r], quick + 1, reference);
             }
         }

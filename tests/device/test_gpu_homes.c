@@ -157,17 +157,45 @@ static void a_graph_may_be_captured_on_another_stream_meanwhile(void **state) {
     toy_free(made);
 }
 
-static void auto_pins_all_only_where_the_real_limit_has_ample_room(void **state) {
+static void auto_pins_half_of_the_room_that_the_weights_leave(void **state) {
     (void)state;
     toy *made = blocks(TOY_STORED);
-    const uint64_t used_mib[] = {100, 945};
+    const uint64_t used_mib[] = {100, 945, 974};
+    /* All of 30 MiB; half of the 17 MiB that they and the ring leave of the room; none. */
+    const uint64_t pinned[] = {made->total, 6 * EACH, 0};
     for (size_t i = 0; i < TW_COUNT(used_mib); i++) {
         fake_machine(1024, used_mib[i]);
         rig gpu;
         rig_must_open(&gpu, made, (tw_options){.device_budget = 4 * EACH, .only_marked = true},
                       NULL);
-        assert_int_equal(tw_model_plan(gpu.model)->ram, i == 0 ? made->total : 0);
-        assert_int_equal(read_by_third_pass(&gpu), 0);
+        assert_int_equal(tw_model_plan(gpu.model)->ram, pinned[i]);
+        assert_int_equal(read_by_third_pass(&gpu) == 0, i < 2);
+        rig_close(&gpu);
+    }
+    toy_free(made);
+}
+
+static void what_auto_pinned_gives_way_when_the_room_falls(void **state) {
+    (void)state;
+    toy *made = blocks(TOY_MIXED);
+    for (tw_host_mode mode = TW_HOST_AUTO; mode <= TW_HOST_PINNED; mode++) {
+        fake_machine(1024, 100);
+        rig gpu;
+        tw_options options = {.host_mode = mode, .device_budget = 4 * EACH, .only_marked = true};
+        rig_must_open(&gpu, made, options, NULL);
+        rig_copied_by_pass(&gpu);
+        uint64_t ram = tw_model_plan(gpu.model)->ram;
+        assert_true(ram >= made->total - EACH);
+        uint64_t ring = counted().pinned - ram;
+        fake_machine(1024, 985);
+        for (double end = tw_now() + (mode == TW_HOST_AUTO ? 20 : 0.1);
+             stats_of(gpu.model).ram && tw_now() < end;) {
+            rig_copied_by_pass(&gpu);
+        }
+        uint64_t left = mode == TW_HOST_AUTO ? 0 : ram;
+        assert_int_equal(stats_of(gpu.model).ram, left);
+        assert_int_equal(counted().pinned, ring + left);
+        assert_int_equal(read_by_third_pass(&gpu) == 0, left != 0);
         rig_close(&gpu);
     }
     toy_free(made);
@@ -262,7 +290,8 @@ int main(void) {
         device_test(a_place_given_up_in_mid_read_leaves_no_partial_copy_in_ram),
         device_test(an_empty_weight_is_lent_like_any_other),
         device_test(a_graph_may_be_captured_on_another_stream_meanwhile),
-        device_test(auto_pins_all_only_where_the_real_limit_has_ample_room),
+        device_test(auto_pins_half_of_the_room_that_the_weights_leave),
+        device_test(what_auto_pinned_gives_way_when_the_room_falls),
         device_test(a_gpu_that_shares_host_memory_has_one_budget),
         device_test(narrowed_weights_cross_the_bus_narrow_and_are_spilled),
         device_test(weights_may_come_from_the_callers_memory),

@@ -33,6 +33,10 @@ def gguf(kind, size):
 
     pairs = [
         text(b"general.alignment") + struct.pack("<II", 4, 32),
+        text(b"general.architecture") + struct.pack("<I", 8) + text(b"m"),
+        text(b"m.scale") + struct.pack("<If", 6, 0.5),
+        text(b"split.count") + struct.pack("<IH", 2, 1),
+        text(b"nested") + struct.pack("<IIQIQB", 9, 9, 1, 0, 1, 7),
         text(b"tokens") + struct.pack("<IIQ", 9, 8, 2) + text(b"a") + text(b"b"),
         text(b"comfy.gguf.orig_shape.w") + struct.pack("<IIQii", 9, 5, 2, 16, 16),
     ]
@@ -81,6 +85,12 @@ SEEDS = {
                     "convrot_groupsize": 4,
                 },
             }
+        ),
+        quantised({"weight._data": ("I8", 2, 8), "weight._scale": ("BF16", 2, 1)}),
+        quantised({"weight": ("I8", 2, 16), "scale": ("F8_E8M0", 2, 1)}, {"quant_method": "fp8"}),
+        quantised(
+            {"weight": ("F8_E4M3", 2, 32), "weight_scale": ("U8", 128, 4)}
+            | {"comfy_quant": {"format": "mxfp8"}}
         ),
         quantised(_NVFP4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
         quantised(

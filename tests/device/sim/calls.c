@@ -1,5 +1,6 @@
 /* The driver's entry points, with the checks and the faults of sim.h. */
 #include "device/driver.h"
+#include "kernels.h"
 #include "queue.h"
 
 #include <inttypes.h>
@@ -43,6 +44,7 @@ typedef struct pin {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sim_settings settings;
 static sim_counts counts;
+static sim_order_counts order;
 static struct CUctx_st contexts[GPUS];
 static pin *pins;
 static _Thread_local int context_depth;
@@ -63,7 +65,7 @@ static uint64_t roll(uint64_t sides) {
 static void run_some_early(void) {
     for (sim_stream *stream = sim_streams; stream < sim_streams + SIM_STREAMS; stream++) {
         if (stream->first && roll(8) == 0) {
-            sim_run_to((sim_mark){stream, stream->ended + 1});
+            sim_run_to((sim_mark){stream, stream->ended + 1, 0});
         }
     }
 }
@@ -119,6 +121,9 @@ tw_cu_result cuDeviceGet(int *device, int ordinal) {
 tw_cu_result cuDeviceGetAttribute(int *value, unsigned attribute, int device) {
     (void)device;
     ENTER_OR_FAIL(false)
+    if (sim_describes_architecture(attribute, value)) {
+        return leave(TW_CU_SUCCESS);
+    }
     *value = settings.integrated != 0;
     return leave(attribute == TW_CU_DEVICE_ATTRIBUTE_INTEGRATED ? TW_CU_SUCCESS : INVALID_VALUE);
 }
@@ -232,6 +237,9 @@ tw_cu_result cuMemcpyHtoDAsync_v2(tw_cu_address to, const void *source, size_t b
         require(false, "a copy's source is pinned only in part");
         return leave(INVALID_VALUE);
     }
+    if (sim_queue_trial_copy(resolve(stream), to, source, bytes, pinned != NULL)) {
+        return leave(TW_CU_SUCCESS);
+    }
     counts.copied += bytes;
     counts.copied_pageable += pinned ? 0 : bytes;
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers */
@@ -292,6 +300,7 @@ tw_cu_result cuStreamWaitEvent(tw_cu_stream handle, tw_cu_event event, unsigned 
     ENTER_OR_FAIL(true)
     sim_stream *stream = resolve(handle);
     require(event->mark.stream, "a stream waits for an event that was never recorded");
+    order.waits += stream->callers;
     sim_queue(stream, (sim_work){.after = event->mark});
     if (settings.host_computes && stream->callers) {
         sim_run_to(sim_mark_now(stream));
@@ -323,9 +332,26 @@ tw_cu_result cuEventQuery(tw_cu_event event) {
     return leave(sim_reached(event->mark) ? TW_CU_SUCCESS : TW_CU_ERROR_NOT_READY);
 }
 
+static bool is_timed(tw_cu_event event) {
+    return !(event->flags & TW_CU_EVENT_DISABLE_TIMING);
+}
+
+tw_cu_result cuEventElapsedTime(float *milliseconds, tw_cu_event start, tw_cu_event end) {
+    ENTER_OR_FAIL(true)
+    require_no_capture();
+    require(is_timed(start) && is_timed(end) && start->mark.stream && end->mark.stream,
+            "an event is timed that has no time");
+    if (!sim_reached(start->mark) || !sim_reached(end->mark)) {
+        return leave(TW_CU_ERROR_NOT_READY);
+    }
+    *milliseconds = (float)(end->mark.time - start->mark.time) / 1e6F;
+    return leave(TW_CU_SUCCESS);
+}
+
 tw_cu_result cuEventRecord(tw_cu_event event, tw_cu_stream stream) {
     ENTER_OR_FAIL(true)
     event->mark = sim_mark_now(resolve(stream));
+    *(is_timed(event) ? &order.timed_records : &order.records) += event->mark.stream->callers;
     return leave(TW_CU_SUCCESS);
 }
 
@@ -337,9 +363,31 @@ tw_cu_result cuEventSynchronize(tw_cu_event event) {
     return leave(result);
 }
 
+tw_cu_result sim_enter(bool needs_context) {
+    return enter(needs_context);
+}
+
+tw_cu_result sim_leave(tw_cu_result result, int new_handles) {
+    counts.handles += (uint64_t)new_handles;
+    return leave(result);
+}
+
+void sim_require(bool holds, const char *rule) {
+    require(holds, rule);
+}
+
+void sim_queue_kernel(void *handle, void (*kernel)(void *), void *argument) {
+    sim_stream *stream = resolve(handle);
+    sim_queue(stream, (sim_work){.kernel = kernel, .argument = argument});
+    if (settings.host_computes && stream->callers) {
+        sim_run_to(sim_mark_now(stream));
+    }
+}
+
 void sim_configure(const sim_settings *given) {
     pthread_mutex_lock(&lock);
     settings = *given;
+    order = (sim_order_counts){0};
     counts = (sim_counts){
         .peak_pinned = counts.pinned, .pinned = counts.pinned, .handles = counts.handles};
     pthread_mutex_unlock(&lock);
@@ -348,6 +396,12 @@ void sim_configure(const sim_settings *given) {
 void sim_count(sim_counts *out) {
     pthread_mutex_lock(&lock);
     *out = counts;
+    pthread_mutex_unlock(&lock);
+}
+
+void sim_count_order(sim_order_counts *out) {
+    pthread_mutex_lock(&lock);
+    *out = order;
     pthread_mutex_unlock(&lock);
 }
 

@@ -5,12 +5,18 @@
 
 sim_stream sim_streams[SIM_STREAMS];
 
+static uint64_t host_time; /* of the latest work that the host has waited for */
+
+static uint64_t later(uint64_t a, uint64_t b) {
+    return a > b ? a : b;
+}
+
 static bool overlap(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
     return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
 sim_mark sim_mark_now(sim_stream *stream) {
-    return (sim_mark){stream, stream->queued};
+    return (sim_mark){stream, stream->queued, later(stream->time, host_time)};
 }
 
 bool sim_reached(sim_mark mark) {
@@ -41,10 +47,12 @@ void sim_queue(sim_stream *stream, sim_work work) {
     *(stream->first ? &stream->last->next : &stream->first) = item;
     stream->last = item;
     stream->queued++;
+    stream->time = later(later(stream->time, host_time), work.after.time) + work.bytes;
     poison(NULL);
 }
 
 void sim_run_to(sim_mark mark) {
+    host_time = later(host_time, mark.time);
     while (!sim_reached(mark)) {
         sim_work *work = mark.stream->first;
         sim_run_to(work->after);

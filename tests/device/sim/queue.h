@@ -12,6 +12,7 @@ typedef struct CUstream_st sim_stream;
 typedef struct sim_mark {
     sim_stream *stream;
     uint64_t count;
+    uint64_t time; /* at which they end */
 } sim_mark;
 
 /* A copy if it has `bytes`, a kernel if it has `kernel`, else a wait for `after`. */
@@ -29,6 +30,7 @@ typedef struct sim_work {
 struct CUstream_st {
     bool open, callers, capturing;
     uint64_t queued, ended;
+    uint64_t time; /* at which all that is queued ends */
     sim_work *first, *last;
 };
 

@@ -2,7 +2,8 @@
  *
  * Device memory is ordinary memory. Work runs only when something waits for it: a copy reads its
  * source, and a kernel its weights, at the last moment. A copy's destination is poisoned from the
- * first moment at which the copy could have begun. With a seed, work also runs early at random. */
+ * first moment at which the copy could have begun. With a seed, work also runs early at random.
+ * On the clock that timed events read, a copy takes a nanosecond a byte, and all else no time. */
 #ifndef TW_TESTS_SIM_H
 #define TW_TESTS_SIM_H
 
@@ -34,6 +35,13 @@ typedef struct sim_counts {
     uint64_t handles;    /* contexts, streams and events */
 } sim_counts;
 
+/* Calls on the caller's streams, since sim_configure. */
+typedef struct sim_order_counts {
+    uint64_t waits;
+    uint64_t records, timed_records;
+} sim_order_counts;
+
+SIM_API void sim_count_order(sim_order_counts *counts);
 SIM_API void sim_configure(const sim_settings *settings);
 SIM_API void sim_count(sim_counts *counts);
 
