@@ -117,16 +117,3 @@ int cli_size(const cli_arguments *arguments, const char *name, uint64_t *bytes) 
     }
     return text && *bytes == 0 ? CLI_FAIL(CLI_USAGE, "--%s must be above zero", name) : CLI_DONE;
 }
-
-int cli_open_checkpoint(const cli_arguments *arguments, tw_checkpoint **out) {
-    tw_checkpoint_options options = TW_INIT(tw_checkpoint_options);
-    options.variant = cli_value(arguments, "variant");
-    options.components = cli_value(arguments, "components");
-    tw_error err;
-    CLI_TRY(cli_check(tw_checkpoint_open(arguments->operands[0], &options, out, &err), &err));
-    const char *warning;
-    for (size_t i = 0; (warning = tw_checkpoint_warning(*out, i)); i++) {
-        cli_say("warning: %s", warning);
-    }
-    return CLI_DONE;
-}

@@ -99,9 +99,7 @@ json_t *cli_json_string(const char *text);
 /* Prints `value` as ASCII, then `after`, and frees it. NULL counts as a failed allocation. */
 int cli_print_json(json_t *value, const char *after);
 
-/* Opens the first operand as --variant and --components say, and prints its warnings. */
-int cli_open_checkpoint(const cli_arguments *arguments, tw_checkpoint **out);
-
+#define CLI_PYTHON_PATHS "With the Python package, it may be a hub name or in PyTorch's format.\n"
 #define CLI_OPTION_JSON                                                                            \
     { "json", NULL, "print one JSON object, with sizes in bytes" }
 #define CLI_OPTION_VARIANT                                                                         \

@@ -1,4 +1,5 @@
 #include "cli.h"
+#include "source.h"
 #include "verify.h"
 
 #include <stdio.h>
@@ -154,7 +155,7 @@ static json_t *tensor_json(const tw_tensor *tensor) {
     return json_pack("{so ss so sI so so}", "name", cli_json_string(tensor->name), "dtype",
                      tw_dtype_name(tensor->dtype), "shape", shape, "bytes",
                      (json_int_t)tensor->bytes, "component", cli_json_string(tensor->component),
-                     "file", cli_json_string(tensor->file));
+                     "file", cli_json_string(source_file(tensor->file)));
 }
 
 /* One tensor at a time: a tree of them all would take many times the catalog's memory. */
@@ -169,7 +170,7 @@ static int print_json(range all) {
 
 static int run(const cli_arguments *arguments) {
     tw_checkpoint *checkpoint;
-    CLI_TRY(cli_open_checkpoint(arguments, &checkpoint));
+    CLI_TRY(source_open(arguments, &checkpoint));
     range all = {checkpoint, 0, tw_checkpoint_count(checkpoint)};
     int status = CLI_DONE;
     if (cli_value(arguments, "json")) {
@@ -187,7 +188,8 @@ static int run(const cli_arguments *arguments) {
 const cli_command cli_inspect = {
     .name = "inspect",
     .summary = "Check a checkpoint's files, and show its components, blocks and dtypes",
-    .details = "PATH is a checkpoint file, a shard index, a model's folder or a pipeline's.\n",
+    .details = "PATH is a checkpoint file, a shard index, a model's folder or a "
+               "pipeline's.\n" CLI_PYTHON_PATHS,
     .operands = {"PATH"},
     .options = {{"verify", NULL, "read every file, and check the hash that its download recorded"},
                 CLI_OPTION_COMPONENTS,

@@ -13,7 +13,7 @@ static int run(const cli_arguments *arguments) {
                               "\n");
     }
     printf("limit      %s, set by %s\n", tw_size_format(limits.limit).text, limits.source);
-    printf("available  %s, counting clean file cache as room\n",
+    printf("available  %s, including page cache that the kernel can evict\n",
            tw_size_format(limits.available).text);
     if (limits.machine > limits.limit) {
         printf("machine    %s, which `free` shows but this process cannot have\n",

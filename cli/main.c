@@ -1,4 +1,5 @@
 #include "cli.h"
+#include "python.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -49,6 +50,7 @@ static int dispatch(int argc, char **argv) {
 
 int main(int argc, char **argv) {
     int status = dispatch(argc - 1, argv + 1);
+    python_clean_up();
     if (fflush(stdout) != 0 || ferror(stdout)) {
         return CLI_FAIL(CLI_FAILED, "cannot write the output: %s", strerror(errno));
     }

@@ -1,10 +1,12 @@
 #include "verify.h"
 
+#include "source.h"
+
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
-#include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +24,35 @@ enum {
 typedef struct hash {
     char digits[SHA256_DIGITS + 1];
 } hash;
+
+/* OpenSSL's EVP functions, which use the CPU's instructions for hashes. They are found at run time,
+ * so that neither the build nor another command needs OpenSSL. */
+static struct {
+    void *(*create)(void);
+    void (*destroy)(void *digest);
+    const void *(*kind_named)(const char *name);
+    int (*start)(void *digest, const void *kind);
+    int (*update)(void *digest, const void *bytes, size_t count);
+    int (*finish)(void *digest, unsigned char *bytes, unsigned *count);
+} evp;
+
+static int load_libcrypto(void) {
+    static const char *const names[] = {"libcrypto.so.3", "libcrypto.so.4", "libcrypto.so.1.1"};
+    for (size_t i = 0; i < CLI_COUNT(names); i++) {
+        void *library = dlopen(names[i], RTLD_NOW);
+        if (library && (evp.create = dlsym(library, "EVP_MD_CTX_new")) &&
+            (evp.destroy = dlsym(library, "EVP_MD_CTX_free")) &&
+            (evp.kind_named = dlsym(library, "EVP_get_digestbyname")) &&
+            (evp.start = dlsym(library, "EVP_DigestInit")) &&
+            (evp.update = dlsym(library, "EVP_DigestUpdate")) &&
+            (evp.finish = dlsym(library, "EVP_DigestFinal"))) {
+            return CLI_DONE;
+        }
+    }
+    return CLI_FAIL(CLI_FAILED,
+                    "--verify needs OpenSSL's libcrypto, which is missing. Install the package "
+                    "openssl, or add the folder of libcrypto.so.3 to LD_LIBRARY_PATH");
+}
 
 static bool take_hash(const char *text, hash *out) {
     size_t length = strspn(text, "0123456789abcdef");
@@ -77,22 +108,22 @@ static bool find_local_hash(const char *file, hash *out) {
 }
 
 /* Returns 0 or an errno. */
-static int feed(EVP_MD_CTX *digest, int fd, bool as_git_blob) {
+static int feed(void *digest, int fd, bool as_git_blob) {
     static char chunk[CHUNK];
     struct stat info;
     if (fstat(fd, &info) != 0) {
         return errno;
     }
     int header = snprintf(chunk, sizeof chunk, "blob %lld", (long long)info.st_size) + 1;
-    if (EVP_DigestInit(digest, as_git_blob ? EVP_sha1() : EVP_sha256()) != 1 ||
-        EVP_DigestUpdate(digest, chunk, as_git_blob ? (size_t)header : 0) != 1) {
+    if (evp.start(digest, evp.kind_named(as_git_blob ? "SHA1" : "SHA256")) != 1 ||
+        evp.update(digest, chunk, as_git_blob ? (size_t)header : 0) != 1) {
         return ENOTSUP;
     }
     posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
     uint64_t done = 0;
     ssize_t got;
     for (size_t chunks = 1; (got = read(fd, chunk, sizeof chunk)) > 0; chunks++) {
-        EVP_DigestUpdate(digest, chunk, (size_t)got);
+        evp.update(digest, chunk, (size_t)got);
         done += (uint64_t)got;
         if (chunks % CHUNKS_A_PROGRESS_LINE == 0 && isatty(STDERR_FILENO)) {
             fprintf(stderr, "%10s of %s\r", tw_size_format(done).text,
@@ -103,13 +134,13 @@ static int feed(EVP_MD_CTX *digest, int fd, bool as_git_blob) {
 }
 
 static int hash_file(const char *file, bool as_git_blob, hash *out) {
-    EVP_MD_CTX *digest = EVP_MD_CTX_new();
+    void *digest = evp.create();
     int fd = open(file, O_RDONLY | O_CLOEXEC);
     int cause = !digest || fd < 0 ? errno : feed(digest, fd, as_git_blob);
-    unsigned char bytes[EVP_MAX_MD_SIZE];
+    unsigned char bytes[SHA256_DIGITS / 2];
     unsigned length = 0;
     if (!cause) {
-        EVP_DigestFinal(digest, bytes, &length);
+        evp.finish(digest, bytes, &length);
     }
     for (size_t i = 0; i < length; i++) {
         snprintf(out->digits + 2 * i, 3, "%02x", bytes[i]);
@@ -117,7 +148,7 @@ static int hash_file(const char *file, bool as_git_blob, hash *out) {
     if (fd >= 0) {
         close(fd);
     }
-    EVP_MD_CTX_free(digest);
+    evp.destroy(digest);
     return cause ? CLI_FAIL(CLI_FAILED, "%s: cannot read it: %s", file, strerror(cause)) : CLI_DONE;
 }
 
@@ -142,6 +173,7 @@ static int verify_file(const char *file) {
 }
 
 int cli_verify(const tw_checkpoint *checkpoint) {
+    CLI_TRY(load_libcrypto());
     json_t *seen = json_object(); /* as a set */
     int status = CLI_DONE;
     for (size_t i = 0; i < tw_checkpoint_count(checkpoint); i++) {
@@ -153,7 +185,7 @@ int cli_verify(const tw_checkpoint *checkpoint) {
             status = CLI_FAIL_ALLOC();
             break;
         }
-        status = verify_file(file) == CLI_DONE ? status : CLI_FAILED;
+        status = verify_file(source_file(file)) == CLI_DONE ? status : CLI_FAILED;
     }
     json_decref(seen);
     return status;

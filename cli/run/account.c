@@ -1,5 +1,6 @@
 #include "run/account.h"
 
+#include "run/advice.h"
 #include "run/files.h"
 
 #include <stdarg.h>
@@ -78,8 +79,22 @@ static const char *how_to_raise(const level *bound) {
                : "raise the limit: docker's --memory, the pod's limits.memory, systemd's MemoryMax";
 }
 
+static void add_cause(account *story, const advice *given) {
+    if (*given->cause) {
+        add_row(story, "filled by", "%s", given->cause);
+    }
+}
+
+static void add_advice(account *story, const advice *given) {
+    for (size_t i = 0; i < MAX_REMEDIES && given->remedies[i]; i++) {
+        add_row(story, "try", "%s", given->remedies[i]);
+    }
+}
+
 static void add_remedies(account *story, const oom_kill *oom, size_t large_processes) {
     uint64_t quarter = memory_held(&oom->use) / 4;
+    advice anonymous = oom->use.bytes[ANONYMOUS] >= quarter ? advice_for(&oom->top) : (advice){0};
+    add_cause(story, &anonymous);
     for (const process *one = oom->top.at; one < oom->top.at + oom->top.count; one++) {
         if (one->outsider && memory_held(&one->use) >= quarter) {
             add_row(story, "try", "end process %d, which shares the limit", one->pid);
@@ -93,11 +108,7 @@ static void add_remedies(account *story, const oom_kill *oom, size_t large_proce
     if (large_processes > 1) {
         add_row(story, "try", "run fewer ranks or workers: each holds memory of its own");
     }
-    if (oom->use.bytes[ANONYMOUS] >= quarter) {
-        add_row(story, "try", "if it is weights, stream them: python -m tensorweir.auto SCRIPT");
-        add_row(story, "try", "see what a model needs before it loads: tensorweir plan PATH");
-        add_row(story, "try", "if it is activations, lower the batch size, length or resolution");
-    }
+    add_advice(story, &anonymous);
     add_row(story, "try", "%s", how_to_raise(oom->hit));
 }
 
@@ -173,28 +184,31 @@ static void add_strains(account *story, const watch *run) {
         const strain *state = &run->strains[i];
         if (state->stalled > 0) {
             add_row(story, "stalled", "for %s at the %s limit, set by %s",
-                    duration_format(state->stalled).text, SIZE(one->ceiling), one->source);
+                    duration_format(state->stalled).text, SIZE(one->ceiling), one->setter);
         }
         if (state->thrashed) {
-            add_row(story, "thrashing", "%s was read again from disk, for lack of room under %s",
-                    SIZE(state->thrashed), one->source);
+            add_row(story, "thrashing", "%s was read again from disk, for lack of memory under %s",
+                    SIZE(state->thrashed), one->setter);
         }
         strained = !strained && (state->stalled > 0 || state->thrashed) ? one : strained;
     }
     if (strained && !run->oom.count) {
         add_kinds(story, "memory", &strained->course.peak);
         add_holders(story, &run->top_at_peak);
-        add_row(story, "try", "if it is weights, stream them: python -m tensorweir.auto SCRIPT");
+        advice given = advice_for(&run->top_at_peak);
+        add_cause(story, &given);
+        add_advice(story, &given);
         add_row(story, "try", "%s", how_to_raise(strained));
     }
     story->bad |= strained != NULL;
 }
 
+/* The kernel's figures see a spike between two samples. */
 static void add_peak(account *story, const watch *run) {
     uint64_t total =
         run->bounds.at[0].made_here ? level_kernel_peak(run->bounds.at) : run->command.largest_rss;
-    add_row(story, "peak memory", "%s, or %s with file cache", SIZE(memory_held(&run->own.peak)),
-            SIZE(most(total, run->own.peak_total)));
+    add_row(story, "peak memory", "%s, or %s with page cache", SIZE(memory_held(&run->own.peak)),
+            SIZE(tw_max(tw_min(total, levels_peak_bound(&run->bounds)), run->own.peak_total)));
 }
 
 void account_make(const watch *run, account *out) {
@@ -217,7 +231,7 @@ void account_make(const watch *run, account *out) {
     out->course = own ? &run->own : &focus->course;
     out->course_title = own ? "the command's memory" : "all memory under the limit";
     out->ceiling = focus->ceiling;
-    uint64_t peak = most(out->course->peak_total, 1);
-    out->top = peak < focus->ceiling / 4 ? peak : most(peak, focus->ceiling);
+    uint64_t peak = tw_max(out->course->peak_total, 1);
+    out->top = peak < focus->ceiling / 4 ? peak : tw_max(peak, focus->ceiling);
     out->seconds = run->seconds;
 }

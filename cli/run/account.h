@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 enum {
-    MAX_ROWS = 24
+    MAX_ROWS = 32
 };
 
 /* No text in it is escaped. */
@@ -32,9 +32,6 @@ void account_make(const watch *run, account *out);
 tw_size_text duration_format(double seconds);
 
 void terminal_print(const account *story, FILE *to);
-
-/* Replaces the file in one step, so that a watcher's death leaves a whole page. Returns an errno.
- */
-int page_write(const watch *run, const account *story, const char *path);
+void page_print(const watch *run, const account *story, FILE *to);
 
 #endif

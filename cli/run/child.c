@@ -69,7 +69,7 @@ static void reap(child *process) {
     int status;
     struct rusage usage;
     for (pid_t pid; (pid = wait4(-1, &status, WNOHANG | WUNTRACED | WCONTINUED, &usage)) > 0;) {
-        process->largest_rss = most(process->largest_rss, (uint64_t)usage.ru_maxrss << 10);
+        process->largest_rss = tw_max(process->largest_rss, (uint64_t)usage.ru_maxrss << 10);
         if (pid == process->pid) {
             process->status = status;
             process->stopped = WIFSTOPPED(status);

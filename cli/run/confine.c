@@ -30,13 +30,13 @@ static int make_child(const char *parent, const char *role, char folder[PATH_MAX
 }
 
 static bool lists_memory(const char *folder, const char *name) {
-    file_text controllers;
+    tw_counters controllers;
     return file_read(folder, name, &controllers) && strstr(controllers.text, "memory");
 }
 
 static bool is_alone_in(const char *folder) {
     char own[24];
-    file_text members;
+    tw_counters members;
     snprintf(own, sizeof own, "%d\n", getpid());
     return file_read(folder, "cgroup.procs", &members) && strcmp(members.text, own) == 0;
 }

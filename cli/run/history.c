@@ -5,7 +5,7 @@
 #define FIRST_STEP_SECONDS 0.005
 
 const char *const kind_names[KIND_COUNT] = {"anonymous", "shared or pinned", "kernel",
-                                            "file cache"};
+                                            "page cache"};
 
 uint64_t memory_up_to(const memory *use, kind last) {
     uint64_t sum = 0;
@@ -13,6 +13,13 @@ uint64_t memory_up_to(const memory *use, kind last) {
         sum += use->bytes[i];
     }
     return sum;
+}
+
+void memory_trim(memory *use, kind last, uint64_t bytes) {
+    for (size_t i = 0; i <= last; i++) {
+        use->bytes[i] = tw_min(use->bytes[i], bytes);
+        bytes -= use->bytes[i];
+    }
 }
 
 static const memory *fuller(const memory *a, const memory *b) {
@@ -26,7 +33,7 @@ static size_t point_at(const history *course, double seconds) {
 static void halve(history *course) {
     for (size_t i = 0; i < course->count; i += 2) {
         course->points[i / 2] =
-            *fuller(&course->points[i], &course->points[least(i + 1, course->count - 1)]);
+            *fuller(&course->points[i], &course->points[tw_min(i + 1, course->count - 1)]);
     }
     course->count = (course->count + 1) / 2;
     course->halvings++;
@@ -38,12 +45,12 @@ void history_add(history *course, double seconds, const memory *use) {
     }
     size_t at = point_at(course, seconds);
     for (; course->count < at; course->count++) {
-        course->points[course->count] = course->points[minus(course->count, 1)];
+        course->points[course->count] = course->points[tw_less(course->count, 1)];
     }
     course->points[at] = at < course->count ? *fuller(&course->points[at], use) : *use;
     course->count = at + 1;
     course->peak = *fuller(&course->peak, use);
-    course->peak_total = most(course->peak_total, memory_total(use));
+    course->peak_total = tw_max(course->peak_total, memory_total(use));
 }
 
 const memory *history_part(const history *course, size_t part, size_t parts) {

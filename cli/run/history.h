@@ -23,6 +23,9 @@ typedef struct memory {
 /* The sum of the kinds up to and with `last`. */
 uint64_t memory_up_to(const memory *use, kind last);
 
+/* Cuts that sum to `bytes`, taking from `last` first. */
+void memory_trim(memory *use, kind last, uint64_t bytes);
+
 static inline uint64_t memory_held(const memory *use) {
     return memory_up_to(use, KERNEL);
 }

@@ -11,8 +11,9 @@ static bool is_suspect(const level *one) {
     if (one->type == LEVEL_MAX && one->version == 1) {
         return level_kernel_peak(one) >= one->ceiling - one->ceiling / 8;
     }
-    return one->type == LEVEL_HIDDEN || (one->type == LEVEL_MACHINE &&
-                                         level_headroom(one, level_lately(one)) < one->ceiling / 4);
+    return one->type == LEVEL_HIDDEN || one->type == LEVEL_SLURM ||
+           (one->type == LEVEL_MACHINE &&
+            level_headroom(one, level_lately(one)) < one->ceiling / 4);
 }
 
 static const level *find_cause(watch *run) {
@@ -54,7 +55,7 @@ static bool is_ours(const watch *run, const oom_kill *found) {
         return true;
     }
     const level *bound = found->hit ? found->hit : watch_focus(run);
-    uint64_t freed = minus(memory_held(&found->use), memory_held(&bound->now));
+    uint64_t freed = tw_less(memory_held(&found->use), memory_held(&bound->now));
     return found->victim.pid && memory_held(&found->victim.use) >= freed / 4 &&
            memory_held(&found->victim.use) >= memory_held(&found->top.at[0].use) / 2;
 }

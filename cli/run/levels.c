@@ -48,87 +48,108 @@ void levels_find(const tw_limits *host, const char *made, levels *out) {
     }
     add_cgroups(host, out);
     if (host->limit < host->machine && !*host->limiting_cgroup) {
-        level *one = add(out, LEVEL_HIDDEN, host->cgroup_version, host->cgroup);
+        bool by_slurm = strncmp(host->source, "Slurm", strlen("Slurm")) == 0;
+        level *one =
+            add(out, by_slurm ? LEVEL_SLURM : LEVEL_HIDDEN, host->cgroup_version, host->cgroup);
         one->ceiling = host->limit;
         snprintf(one->source, sizeof one->source, "%s", host->source);
     }
     level *one = add(out, LEVEL_MACHINE, 0, "");
     one->ceiling = host->machine;
     snprintf(one->source, sizeof one->source, "the machine's RAM");
+    for (one = out->at; one < out->at + out->count; one++) {
+        snprintf(one->setter, sizeof one->setter, "%.*s", (int)sizeof one->setter - 1, one->source);
+        tw_without_path(one->setter);
+    }
 }
 
 /* Locked file pages are among `files`, but on neither of the lists that make up the cache. */
 static void add_locked(memory *use, uint64_t files, uint64_t locked) {
-    use->bytes[SHARED] += least(locked, minus(files, use->bytes[SHARED] + use->bytes[CACHE]));
+    use->bytes[SHARED] += tw_min(locked, tw_less(files, use->bytes[SHARED] + use->bytes[CACHE]));
 }
 
 /* Kernels before 5.9 have one counter for both kinds. v1 has long had only major faults. */
-static uint64_t refaulted(const file_text *stat, const char *prefix) {
+static uint64_t refaulted(const tw_counters *stat, const char *prefix) {
     static const char *const keys[] = {"workingset_refault", "workingset_refault_file",
                                        "workingset_refault_anon", "pgmajfault"};
     uint64_t pages = 0;
     for (size_t i = 0; i < CLI_COUNT(keys); i++) {
         char key[48];
         snprintf(key, sizeof key, "%s%s", prefix, keys[i]);
-        pages = most(pages, file_counter(stat, key));
+        pages = tw_max(pages, tw_counter(stat, key, 0));
     }
     return pages * (uint64_t)getpagesize();
 }
 
 static void sample_machine(levels *all, level *one, double seconds) {
-    file_text file;
+    tw_counters file;
     file_read("/proc", "meminfo", &file);
-    uint64_t unused = file_counter(&file, "MemFree") << 10;
-    one->now = (memory){{[ANONYMOUS] = file_counter(&file, "AnonPages") << 10,
-                         [SHARED] = file_counter(&file, "Shmem") << 10,
-                         [CACHE] = minus(file_counter(&file, "MemAvailable") << 10, unused)}};
-    one->now.bytes[KERNEL] = minus(one->ceiling, unused + memory_total(&one->now));
+    uint64_t unused = tw_counter(&file, "MemFree", 0) << 10;
+    one->now = (memory){{[ANONYMOUS] = tw_counter(&file, "AnonPages", 0) << 10,
+                         [SHARED] = tw_counter(&file, "Shmem", 0) << 10,
+                         [CACHE] = tw_less(tw_counter(&file, "MemAvailable", 0) << 10, unused)}};
+    one->now.bytes[KERNEL] = tw_less(one->ceiling, unused + memory_total(&one->now));
     file_read("/proc", "vmstat", &file);
     one->totals.refaulted = refaulted(&file, "");
-    uint64_t kills = file_counter(&file, "oom_kill");
+    uint64_t kills = tw_counter(&file, "oom_kill", 0);
     all->kill_anywhere_at = kills > all->kills_anywhere ? seconds : all->kill_anywhere_at;
     all->kills_anywhere = kills;
 }
 
 /* The kinds are not checked against the total usage, which lags behind them as a process ends. */
 static void sample_v1(level *one) {
-    file_text stat;
+    tw_counters stat;
     file_read(one->folder, "memory.stat", &stat);
     one->now = (memory){{
-        [ANONYMOUS] = stat.length ? file_counter(&stat, "total_rss")
+        [ANONYMOUS] = stat.length ? tw_counter(&stat, "total_rss", 0)
                                   : file_number(one->folder, "memory.usage_in_bytes", 0),
-        [SHARED] = file_counter(&stat, "total_shmem"),
+        [SHARED] = tw_counter(&stat, "total_shmem", 0),
         [KERNEL] = file_number(one->folder, "memory.kmem.usage_in_bytes", 0),
         [CACHE] =
-            file_counter(&stat, "total_active_file") + file_counter(&stat, "total_inactive_file"),
+            tw_counter(&stat, "total_active_file", 0) + tw_counter(&stat, "total_inactive_file", 0),
     }};
-    add_locked(&one->now, file_counter(&stat, "total_cache"),
-               file_counter(&stat, "total_unevictable"));
+    add_locked(&one->now, tw_counter(&stat, "total_cache", 0),
+               tw_counter(&stat, "total_unevictable", 0));
     one->totals.refaulted = refaulted(&stat, "total_");
 }
 
 static void sample_v2(level *one) {
-    file_text file;
+    tw_counters file;
     file_read(one->folder, "memory.stat", &file);
     /* "kernel" sums these and more from Linux 5.18 on. */
-    uint64_t kernel = file_counter(&file, "kernel_stack") + file_counter(&file, "pagetables") +
-                      file_counter(&file, "slab");
+    uint64_t kernel = tw_counter(&file, "kernel_stack", 0) + tw_counter(&file, "pagetables", 0) +
+                      tw_counter(&file, "slab", 0);
     one->now = (memory){{
-        [ANONYMOUS] = file.length ? file_counter(&file, "anon")
+        [ANONYMOUS] = file.length ? tw_counter(&file, "anon", 0)
                                   : file_number(one->folder, "memory.current", 0),
-        [SHARED] = file_counter(&file, "shmem"),
-        [KERNEL] = most(file_counter(&file, "kernel"), kernel) + file_counter(&file, "sock"),
-        [CACHE] = file_counter(&file, "active_file") + file_counter(&file, "inactive_file"),
+        [SHARED] = tw_counter(&file, "shmem", 0),
+        [KERNEL] = tw_max(tw_counter(&file, "kernel", 0), kernel) + tw_counter(&file, "sock", 0),
+        [CACHE] = tw_counter(&file, "active_file", 0) + tw_counter(&file, "inactive_file", 0),
     }};
-    add_locked(&one->now, file_counter(&file, "file"), file_counter(&file, "unevictable"));
+    add_locked(&one->now, tw_counter(&file, "file", 0), tw_counter(&file, "unevictable", 0));
     one->totals.refaulted = refaulted(&file, "");
     if (!file_read(one->folder, "memory.events.local", &file)) {
         file_read(one->folder, "memory.events", &file);
     }
-    one->totals.breaches = file_counter(&file, one->type == LEVEL_HIGH ? "high" : "oom");
+    one->totals.breaches = tw_counter(&file, one->type == LEVEL_HIGH ? "high" : "oom", 0);
     file_read(one->folder, "memory.pressure", &file);
-    const char *total = strstr(file_field(&file, "full"), "total=");
+    const char *total = strstr(tw_counter_text(&file, "full"), "total=");
     one->totals.stalled_us = total ? strtoull(total + strlen("total="), NULL, 10) : 0;
+}
+
+static bool can_be_passed(const level *one) {
+    return one->type == LEVEL_HIGH || one->type == LEVEL_SLURM;
+}
+
+/* The kernel's counters are not read at one instant, so their sum can pass a hard ceiling. */
+static void trim(level *one) {
+    tw_limits job = TW_INIT(tw_limits);
+    if (one->type == LEVEL_SLURM && tw_limits_read(NULL, &job, NULL) == TW_OK) {
+        memory_trim(&one->now, KERNEL, tw_less(one->ceiling, job.available));
+    }
+    if (one->type != LEVEL_HIGH) {
+        memory_trim(&one->now, CACHE, one->ceiling);
+    }
 }
 
 void levels_sample(levels *all, double seconds) {
@@ -149,7 +170,10 @@ void levels_sample(levels *all, double seconds) {
         } else {
             sample_machine(all, one, seconds);
         }
-        one->growth = minus(memory_held(&one->now), held_before);
+        memory sampled = one->now;
+        trim(one);
+        one->charged = can_be_passed(one) ? sampled : one->now;
+        one->growth = tw_less(memory_held(&one->now), held_before);
         history_add(&one->course, seconds, &one->now);
         if (period != all->period) {
             one->recent[1] = one->recent[0];
@@ -163,12 +187,12 @@ void levels_sample(levels *all, double seconds) {
 
 uint64_t levels_kills(const levels *all) {
     const level *own = all->at;
-    file_text file;
+    tw_counters file;
     file_read(own->folder, own->version == 1 ? "memory.oom_control" : "memory.events", &file);
-    if (!*file_field(&file, "oom_kill")) {
+    if (!*tw_counter_text(&file, "oom_kill")) {
         file_read("/proc", "vmstat", &file);
     }
-    return file_counter(&file, "oom_kill");
+    return tw_counter(&file, "oom_kill", 0);
 }
 
 const memory *level_lately(const level *one) {
@@ -176,10 +200,20 @@ const memory *level_lately(const level *one) {
 }
 
 uint64_t level_headroom(const level *one, const memory *use) {
-    return minus(one->ceiling, memory_held(use));
+    return tw_less(one->ceiling, memory_held(use));
 }
 
 uint64_t level_kernel_peak(const level *one) {
     return file_number(one->folder, one->version == 1 ? "memory.max_usage_in_bytes" : "memory.peak",
                        0);
+}
+
+uint64_t levels_peak_bound(const levels *all) {
+    uint64_t bound = UINT64_MAX;
+    for (const level *one = all->at; one < all->at + all->count; one++) {
+        uint64_t peak = one->ceiling && one->version ? level_kernel_peak(one) : 0;
+        bound = peak ? tw_min(bound, peak) : bound;
+        bound = one->ceiling && !can_be_passed(one) ? tw_min(bound, one->ceiling) : bound;
+    }
+    return bound;
 }

@@ -14,7 +14,8 @@ enum {
 typedef enum level_type {
     LEVEL_MAX,    /* a cgroup's hard limit */
     LEVEL_HIGH,   /* memory.high, which stalls and never kills */
-    LEVEL_HIDDEN, /* Slurm's or a hidden parent's: only our own cgroup's use of it is seen */
+    LEVEL_HIDDEN, /* a hidden parent's: only our own cgroup's use of it is seen */
+    LEVEL_SLURM,  /* which may have no cgroup, and may not be enforced */
     LEVEL_MACHINE
 } level_type;
 
@@ -31,8 +32,10 @@ typedef struct level {
     bool made_here; /* by --limit */
     char folder[PATH_MAX];
     char source[1024];
+    char setter[128]; /* the same, without a cgroup's path */
     uint64_t ceiling; /* 0 while there is none below the machine's RAM; it is then not sampled */
-    memory now;
+    memory charged;   /* to `folder`, which for Slurm may hold other jobs too */
+    memory now;       /* the part of that which counts against the ceiling */
     uint64_t growth;  /* of what is held, since the sample before */
     memory recent[2]; /* the fullest samples of the last two periods */
     counters totals;
@@ -62,5 +65,8 @@ uint64_t level_headroom(const level *one, const memory *use);
 
 /* The kernel's own peak for a cgroup, with cache, or 0. */
 uint64_t level_kernel_peak(const level *one);
+
+/* The most that the command can ever have had, cache included. */
+uint64_t levels_peak_bound(const levels *all);
 
 #endif

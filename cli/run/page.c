@@ -1,10 +1,8 @@
 /* The --report page: one file with no script, which loads nothing. */
 #include "run/account.h"
 
-#include <errno.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 enum {
     LEFT = 72,
@@ -108,7 +106,7 @@ static void put_row(const char *label, const char *text, FILE *to) {
     fputc('\n', to);
 }
 
-static void put_page(const watch *run, const account *story, FILE *to) {
+void page_print(const watch *run, const account *story, FILE *to) {
     fprintf(to, "%s<h1%s>%s</h1>\n<pre>", head, story->bad ? " class=\"bad\"" : "",
             story->headline);
     for (char **word = run->words; *word; word++) {
@@ -130,22 +128,5 @@ static void put_page(const watch *run, const account *story, FILE *to) {
             tw_version(),
             run->command.ended ? ""
                                : " It is rewritten every second: if that time is long past, the "
-                                 "watcher was killed, and this is the last that it saw.");
-}
-
-int page_write(const watch *run, const account *story, const char *path) {
-    char draft[PATH_MAX + 32];
-    snprintf(draft, sizeof draft, "%s.%d.part", path, getpid());
-    FILE *to = fopen(draft, "wxe");
-    if (!to) {
-        return errno;
-    }
-    put_page(run, story, to);
-    bool written = !ferror(to);
-    if (fclose(to) != 0 || !written || rename(draft, path) != 0) {
-        int cause = errno;
-        unlink(draft);
-        return cause;
-    }
-    return 0;
+                                 "monitor was killed, and this is the last that it saw.");
 }

@@ -37,13 +37,13 @@ static void warn_of_headroom(watch *run, const level *one, strain *state) {
     }
     watch_tell(run, "warning: memory is running out: %s is left of the %s limit, set by %s%s",
                tw_size_format(level_headroom(one, &one->now)).text,
-               tw_size_format(one->ceiling).text, one->source, largest);
+               tw_size_format(one->ceiling).text, one->setter, largest);
 }
 
 /* Going over memory.high is harmless while there is cache to drop. Without the kernel's measure
  * of stalls, holding more than the ceiling is the sign. */
 static void follow_stalls(watch *run, const level *one, strain *state, double window) {
-    double stalled = (double)minus(one->totals.stalled_us, state->before.stalled_us) / 1e6;
+    double stalled = (double)tw_less(one->totals.stalled_us, state->before.stalled_us) / 1e6;
     bool over = memory_held(level_lately(one)) > one->ceiling;
     bool breached = one->totals.breaches > state->before.breaches;
     if (!over && !(breached && stalled >= STALL_SHARE * window)) {
@@ -53,13 +53,13 @@ static void follow_stalls(watch *run, const level *one, strain *state, double wi
         watch_tell(run,
                    "warning: stalling at the %s limit, set by %s. The kernel slows the command "
                    "down there instead of killing it",
-                   tw_size_format(one->ceiling).text, one->source);
+                   tw_size_format(one->ceiling).text, one->setter);
     }
     state->stalled += stalled > 0 && stalled < window ? stalled : window;
 }
 
 static void follow_thrashing(watch *run, const level *one, strain *state, double window) {
-    uint64_t reread = minus(one->totals.refaulted, state->before.refaulted);
+    uint64_t reread = tw_less(one->totals.refaulted, state->before.refaulted);
     bool full = memory_total(level_lately(one)) >= one->ceiling - one->ceiling / 8;
     bool ours = one->type != LEVEL_MACHINE || run->processes.major_faults != run->faults_before;
     if (!full || !ours || (double)reread < THRASH_BYTES_A_SECOND * window) {
@@ -69,13 +69,13 @@ static void follow_thrashing(watch *run, const level *one, strain *state, double
     state->refault_run += reread;
     if (state->thrashed) {
         state->thrashed += reread;
-    } else if (state->refault_run >= least(one->ceiling, THRASH_BYTES)) {
+    } else if (state->refault_run >= tw_min(one->ceiling, THRASH_BYTES)) {
         state->thrashed = state->refault_run;
         watch_tell(run,
                    "warning: thrashing: %s a second is read again from disk, since what is in use "
                    "does not fit the %s limit, set by %s",
                    tw_size_format((uint64_t)((double)reread / window)).text,
-                   tw_size_format(one->ceiling).text, one->source);
+                   tw_size_format(one->ceiling).text, one->setter);
     }
 }
 
@@ -93,7 +93,7 @@ void strain_follow(watch *run) {
                 follow_stalls(run, one, state, window);
             }
             follow_thrashing(run, one, state, window);
-            state->breaches_seen = most(state->breaches_seen, state->before.breaches);
+            state->breaches_seen = tw_max(state->breaches_seen, state->before.breaches);
             state->before = one->totals;
         }
     }

@@ -15,15 +15,16 @@
 /* A full search reads every process on the machine, so it gets this share of the time at most. */
 #define SEARCH_SHARE 0.01
 #define MAX_NEWEST 128
+#define LEAST_LOADER_BYTES ((uint64_t)16 << 20)
 
-static bool read_process_file(pid_t pid, const char *name, file_text *out) {
+static bool read_process_file(pid_t pid, const char *name, tw_counters *out) {
     char folder[32];
     snprintf(folder, sizeof folder, "/proc/%d", pid);
     return file_read(folder, name, out);
 }
 
 static void read_command(process *one) {
-    file_text line;
+    tw_counters line;
     if (!read_process_file(one->pid, "cmdline", &line)) {
         return;
     }
@@ -42,15 +43,15 @@ static void read_command(process *one) {
 
 /* False once the process has no memory, or is about to lose it to SIGKILL. */
 static bool read_memory(process *one) {
-    file_text status;
+    tw_counters status;
     read_process_file(one->pid, "status", &status);
-    uint64_t pending = strtoull(file_field(&status, "ShdPnd"), NULL, 16);
-    if (!*file_field(&status, "VmRSS") || pending >> (SIGKILL - 1) & 1) {
+    uint64_t pending = strtoull(tw_counter_text(&status, "ShdPnd"), NULL, 16);
+    if (!*tw_counter_text(&status, "VmRSS") || pending >> (SIGKILL - 1) & 1) {
         return false;
     }
-    uint64_t shared = file_counter(&status, "RssShmem") << 10;
-    uint64_t files = file_counter(&status, "RssFile") << 10;
-    uint64_t anonymous = minus(file_counter(&status, "VmRSS") << 10, shared + files);
+    uint64_t shared = tw_counter(&status, "RssShmem", 0) << 10;
+    uint64_t files = tw_counter(&status, "RssFile", 0) << 10;
+    uint64_t anonymous = tw_less(tw_counter(&status, "VmRSS", 0) << 10, shared + files);
     one->use = (memory){{[ANONYMOUS] = anonymous, [SHARED] = shared, [CACHE] = files}};
     return true;
 }
@@ -75,15 +76,6 @@ static pid_t next_pid(DIR *folder) {
     return 0;
 }
 
-/* Field number `index` of /proc/PID/stat, counted as in proc(5). The name may hold anything. */
-static uint64_t stat_field(const file_text *stat, int index) {
-    const char *at = strrchr(stat->text, ')');
-    for (int i = 2; at && i < index; i++) {
-        at = strchr(at + 1, ' ');
-    }
-    return at ? strtoull(at, NULL, 10) : 0;
-}
-
 /* Adds the process if its parent is in the tree. Returns its major faults, or 0 for a stranger. */
 static uint64_t adopt(tree *all, pid_t pid) {
     enum {
@@ -91,17 +83,17 @@ static uint64_t adopt(tree *all, pid_t pid) {
         MAJOR_FAULTS = 12,
         EXIT_SIGNAL = 38 /* -1 for a thread */
     };
-    file_text stat;
+    tw_counters stat;
     read_process_file(pid, "stat", &stat);
-    pid_t parent = (pid_t)stat_field(&stat, PARENT);
-    if ((parent != getpid() && !find(all, parent)) || stat_field(&stat, EXIT_SIGNAL) > NSIG) {
+    pid_t parent = (pid_t)tw_stat_field(&stat, PARENT);
+    if ((parent != getpid() && !find(all, parent)) || tw_stat_field(&stat, EXIT_SIGNAL) > NSIG) {
         return 0;
     }
     process fresh = {.pid = pid};
     if (all->count < MAX_PROCESSES && !find(all, pid) && read_memory(&fresh)) {
         all->at[all->count++] = fresh;
     }
-    return stat_field(&stat, MAJOR_FAULTS);
+    return tw_stat_field(&stat, MAJOR_FAULTS);
 }
 
 /* A child whose number is below its parent's is found by the next search. */
@@ -119,7 +111,7 @@ static void search_all(tree *all) {
 /* A process can fill a small limit between two full searches, so each sample tries the numbers
  * that were given out since the last. */
 static void search_newest(tree *all) {
-    file_text load;
+    tw_counters load;
     file_read("/proc", "loadavg", &load);
     const char *last = strrchr(load.text, ' ');
     pid_t newest = last ? (pid_t)strtol(last, NULL, 10) : 0;
@@ -137,6 +129,9 @@ static void follow(process *one, double seconds) {
         one->ended_at = seconds;
     } else if (memory_total(&one->use) > one->named_at + one->named_at / 8) {
         read_command(one);
+        if (memory_total(&one->use) >= LEAST_LOADER_BYTES) {
+            clues_gather(one->pid, &one->loading);
+        }
         one->named_at = memory_total(&one->use);
     }
 }
@@ -175,7 +170,7 @@ static void rank(holders *top, const process *one) {
     }
     if (place < MAX_HOLDERS) {
         top->at[place] = *one;
-        top->count = least(top->count + 1, MAX_HOLDERS);
+        top->count = tw_min(top->count + 1, MAX_HOLDERS);
     }
 }
 
@@ -189,7 +184,7 @@ static void rank_outsider(const tree *all, pid_t pid, holders *top) {
 static void rank_members(const tree *all, const char *cgroup, holders *top) {
     FTS *walk = fts_open((char *[]){(char *)cgroup, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
     for (const FTSENT *entry; walk && (entry = fts_read(walk));) {
-        file_text members;
+        tw_counters members;
         if (entry->fts_info != FTS_D || !file_read(entry->fts_path, "cgroup.procs", &members)) {
             continue;
         }

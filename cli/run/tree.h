@@ -2,6 +2,7 @@
 #ifndef CLI_RUN_TREE_H
 #define CLI_RUN_TREE_H
 
+#include "run/clues.h"
 #include "run/history.h"
 
 #include <stdbool.h>
@@ -18,7 +19,8 @@ typedef struct process {
     bool ended;    /* or being killed; `use` is then the last that was seen */
     double ended_at;
     memory use;
-    uint64_t named_at; /* its size when `command` was read */
+    uint64_t named_at; /* its size when `command` and `loading` were read */
+    clues loading;
     char command[160]; /* not escaped */
 } process;
 

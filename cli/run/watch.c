@@ -39,15 +39,16 @@ void watch_begin(const tw_limits *host, const char *made_cgroup, watch *out) {
     out->started = seconds_now();
 }
 
-/* Forked workers share pages, so their sum is cut to what any level above them counts. */
+/* Workers share pages, and a mapped file may be charged to another cgroup, so the processes' sum is
+ * cut to what any level above them counts. */
 static memory own_memory(const watch *run) {
     memory use = run->processes.sum;
     for (const level *one = run->bounds.at; one < run->bounds.at + run->bounds.count; one++) {
         if (one->made_here) {
             return one->now;
         }
-        for (size_t i = ANONYMOUS; i <= SHARED && one->ceiling; i++) {
-            use.bytes[i] = least(use.bytes[i], one->now.bytes[i]);
+        for (size_t i = 0; i < KIND_COUNT && one->ceiling; i++) {
+            use.bytes[i] = tw_min(use.bytes[i], one->charged.bytes[i]);
         }
     }
     return use;

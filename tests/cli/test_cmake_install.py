@@ -1,13 +1,17 @@
-"""What `cmake --install` gives is enough, wherever it is moved."""
+"""What `cmake --install` gives is enough, wherever it is moved. So is the Python package."""
 
 import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 from support.command import blocks, write_shard
+
+import tensorweir
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/stream.c"
@@ -59,6 +63,38 @@ def test_example_builds_with_cmake(prefix, tmp_path):
     output("cmake", "--build", tmp_path)
     check_streams(tmp_path / "with_tensorweir", tmp_path)
     check_streams(tmp_path / "with_static", tmp_path)
+
+
+def test_the_header_is_clean_as_cpp(prefix, tmp_path):
+    (tmp_path / "user.cpp").write_text(
+        "#include <tensorweir.h>\n#include <cstdio>\nint main() { std::puts(tw_version()); }\n"
+    )
+    strict = ["-std=c++17", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{prefix}/include"]
+    library = [prefix / "lib/libtensorweir.so", f"-Wl,-rpath,{prefix}/lib"]
+    for compiler in ("g++", "clang++"):
+        output(compiler, *strict, "user.cpp", *library, "-o", "user", cwd=tmp_path)
+        assert output(tmp_path / "user") == f"{tensorweir.__version__}\n"
+
+
+def test_example_builds_with_the_python_package(tmp_path):
+    library = Path(tensorweir.get_library())
+    flags = [f"-I{tensorweir.get_include()}", library, f"-Wl,-rpath,{library.parent}"]
+    output("cc", EXAMPLE, *flags, "-o", tmp_path / "stream")
+    check_streams(tmp_path / "stream", tmp_path, env={})
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the wheel needs Python 3.11's stable ABI")
+def test_the_binding_keeps_to_the_stable_abi(tmp_path):
+    """Only `make wheel` builds for it."""
+    source = tmp_path / "_core.c"
+    headers = [f"-I{ROOT}/include", f"-I{sysconfig.get_path('include')}"]
+    flags = [
+        "-fsyntax-only",
+        "-Werror=implicit-function-declaration",
+        "-DPy_LIMITED_API=0x030b0000",
+    ]
+    output(sys.executable, "-m", "cython", "-3", ROOT / "python/binding/_core.pyx", "-o", source)
+    output("cc", *flags, *headers, source)
 
 
 def test_exactly_the_header_is_exported(prefix):

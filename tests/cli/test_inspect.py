@@ -1,4 +1,5 @@
 import hashlib
+import os
 
 import pytest
 from support.command import (
@@ -104,6 +105,17 @@ def test_verify_finds_one_flipped_bit(tmp_path, place, digest):
     result = tensorweir("inspect", "--verify", file)
     assert result.returncode == 1
     assert all(part in result.stderr for part in (str(file), digest(data), digest(damaged)))
+
+
+def test_only_verify_needs_openssl(tmp_path):
+    write_shard(tmp_path / "model.safetensors", blocks(1))
+    for version in ("1.1", "3", "4"):
+        (tmp_path / f"libcrypto.so.{version}").write_text("not a library")
+    without = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert tensorweir("inspect", tmp_path, env=without).returncode == 0
+    result = tensorweir("inspect", "--verify", tmp_path, env=without)
+    assert result.returncode == 1
+    assert "Install the package openssl" in result.stderr
 
 
 def test_verify_does_not_vouch_without_a_hash(tmp_path):

@@ -70,6 +70,19 @@ def test_peak_of_a_run_that_fits(run):
     assert "###" in result.stderr
 
 
+@pytest.mark.parametrize("run", [run_limited, run_beneath])
+def test_peak_leaves_out_cache_that_is_charged_elsewhere(run, tmp_path):
+    file = tmp_path / "weights"
+    file.write_bytes(b"x" * (96 * MIB))
+    script = """import mmap, sys, time
+held = mmap.mmap(3, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+time.sleep(0.2)"""
+    result = run(64, shell("{job} 3<{file}", job=[*PYTHON, "-c", script], file=[str(file)]))
+    file.unlink()
+    assert result.returncode == 0
+    assert mib_in("or SIZE with page cache", result.stderr) < 32
+
+
 @pytest.mark.parametrize("kind", ["anonymous", "shared"])
 @pytest.mark.parametrize(
     ("run", "setter"), [(run_limited, "tensorweir run --limit"), (run_beneath, "memory.")]
@@ -81,6 +94,8 @@ def test_kill_is_foretold_and_explained(run, setter, kind):
     assert "memory is running out" in warnings
     assert f"160 MiB, set by {setter}" in explanation
     assert mib_in(f"SIZE {kind}", explanation) > 100
+    assert mib_in("peak memory +SIZE", explanation) <= 160
+    assert mib_in("or SIZE with page cache", explanation) <= 160
     assert mib_in(r"held by +SIZE in process \d+: .*hog", explanation) > 100
     assert ("/dev/shm" in explanation) == (kind == "shared")
     assert ("tensorweir plan" in explanation) == (kind == "anonymous")

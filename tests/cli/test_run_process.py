@@ -32,9 +32,13 @@ def read_until(terminal, word):
 
 
 def on_terminal(*words):
-    """Starts a session of its own on a new terminal."""
+    """Starts a session of its own on a new terminal, with the signals of a fresh login.
+
+    Tests that were started in the background, or under nohup, inherit some as ignored.
+    """
     terminal, side = pty.openpty()
-    process = subprocess.Popen(["setsid", "--ctty", *words], stdin=side, stdout=side, stderr=side)
+    session = ["env", "--default-signal", "setsid", "--ctty", *words]
+    process = subprocess.Popen(session, stdin=side, stdout=side, stderr=side)
     os.close(side)
     return process, terminal
 
