@@ -59,6 +59,13 @@ cdef int check(tw_status status, tw_error *err) except -1:
     raise kinds.get(status, _errors.Error)(text_of(err.message))
 
 
+cdef int warn(tw_error *notice) except -1:
+    from tensorweir._messages import warn_once  # which imports this module
+
+    warn_once(text_of(notice.message))
+    return 0
+
+
 cdef class Array:
     """Zeroed C memory that lives as long as this object."""
 

@@ -36,7 +36,7 @@ cdef class Device:
     cdef give_notice(self):
         cdef tw_error notice
         if tw_device_notice(self.handle, &notice):
-            warnings.warn(f"tensorweir: {text_of(notice.message)}", RuntimeWarning)
+            warn(&notice)
 
     def describe(self):
         cdef tw_device_info info

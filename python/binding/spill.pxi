@@ -3,6 +3,8 @@ cdef extern from "tensorweir.h" nogil:
     tw_status tw_spill_open(const char *folder, uint64_t bytes, tw_spill **out, tw_error *err)
     void tw_spill_close(tw_spill *spill)
     void *tw_spill_data(const tw_spill *spill)
+    tw_status tw_spill_unshare(tw_spill *spill, tw_error *err)
+    tw_status tw_spill_replace(tw_spill *spill, tw_spill *other, tw_error *err)
     tw_status tw_spill_flush(tw_spill *spill, uint64_t offset, uint64_t bytes, tw_error *err)
 
 
@@ -36,3 +38,11 @@ cdef class Spill:
         with nogil:
             status = tw_spill_flush(self.handle, offset, size, &err)
         check(status, &err)
+
+    def unshare(self):
+        cdef tw_error err
+        check(tw_spill_unshare(self.handle, &err), &err)
+
+    def replace(self, Spill other not None):
+        cdef tw_error err
+        check(tw_spill_replace(self.handle, other.handle, &err), &err)

@@ -19,6 +19,10 @@ class BudgetError(Error):
 class ArgumentError(Error, ValueError):
     """An argument or an environment variable is wrong."""
 
+    __module__ = "tensorweir"
+
 
 class UnsupportedError(CheckpointError):
-    """A valid request that no recipe can express."""
+    """A valid file or request that this version cannot serve."""
+
+    __module__ = "tensorweir"

@@ -17,3 +17,15 @@ class Limits:
 def limits() -> Limits:
     """The real memory limit of this process, who sets it, and what is left."""
     return Limits(*_core.limits())
+
+
+def describe_limit() -> str:
+    """For a message, which leaves a cgroup's path to `limits`."""
+    limit, _, source = _core.limits()
+    return f"{_core.format_size(limit)}, set by {source.partition(' /')[0]}"
+
+
+def is_half_full(more: int = 0) -> bool:
+    """From then on, with `more` bytes taken, what can go to a spill file does."""
+    limit, available, _ = _core.limits()
+    return available - more < limit / 2

@@ -1,6 +1,7 @@
 """The options that all entry points share, from arguments and the environment."""
 
 import contextlib
+import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 
 from tensorweir import _core
 from tensorweir._errors import ArgumentError, BudgetError
+from tensorweir._messages import warn
 
 _OFF = ("false", "0", "no", "off", "none")
 
@@ -42,7 +44,7 @@ class Options:
         )
 
     def request(
-        self, weights: Sequence[tuple[str, Any, int, int]], *, once: bool = False, **gpu: Any
+        self, weights: Sequence[tuple[Any, ...]], *, once: bool = False, **gpu: Any
     ) -> _core.Request:
         return _core.Request(
             weights,
@@ -54,6 +56,11 @@ class Options:
             ranks=self.ranks,
             **gpu,
         )
+
+    def for_gpu(self, free: int) -> dict[str, Any]:
+        """The keywords of `request` for a GPU with that much free memory, or 0 if none is known."""
+        budget = 0 if self.device_budget is None else max(self.device_budget, 1)
+        return {"device_budget": budget, "device_free": free, "resident": self.resident}
 
     def spill(self, size: int, purpose: str) -> _core.Spill:
         if self.spill_dir is None:
@@ -67,6 +74,14 @@ class Options:
 def refuse_unknown(function: str, keywords: dict[str, Any]) -> None:
     if keywords:
         raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
+
+
+def warn_of_misspellings(keywords: dict[str, Any]) -> None:
+    """Of keywords that go on to a framework, which may ignore those that it does not know."""
+    ours = ("host_budget", "host_mode", "device_budget", "resident", "spill_dir")
+    for given in keywords:
+        for meant in difflib.get_close_matches(given, ours, n=1, cutoff=0.8):
+            warn(f"{given!r} is not an option of tensorweir. Did you mean {meant!r}?")
 
 
 def _setting(keywords: dict[str, Any], name: str) -> tuple[str, Any]:
@@ -112,9 +127,13 @@ def _resident(origin: str, value: Any) -> int | str | None:
     return None if value is None else int(value)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorweir").expanduser()
+
+
 def _spill_dir(value: Any) -> Path | None:
     if value in (None, True, ""):
-        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorweir").expanduser()
+        return cache_folder()
     if not isinstance(value, os.PathLike) and str(value).lower() in _OFF:
         return None
     return Path(value).expanduser()

@@ -7,6 +7,7 @@ stays on the checkpoint's mapping, which ranks share; one that it makes goes to 
 import functools
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -17,8 +18,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import tensorweir
+from tensorweir._limits import describe_limit
+from tensorweir._messages import say
 from tensorweir.adapters._backing import FileBacked, back, back_weights
-from tensorweir.adapters._upstream import say
 from tensorweir.adapters.sglang import RUNTIME, apply_hooks
 
 Original = Callable[..., Any]
@@ -67,6 +69,8 @@ def _hook_runtime() -> None:
         hooks[f"{manager}._initialize_layer_weights"] = _store_layers
     else:
         hooks[f"{manager}._initialize"] = _store_layers
+    if hasattr(_module(_OFFLOAD), "_DirectReader"):
+        hooks[f"{_OFFLOAD}._DirectReader.locate"] = _locate_named_files
     if hasattr(_module("loader.fsdp_load"), "rank_local_checkpoint"):
         # These read all of a rank's slices into RAM. None sends SGLang down its ordinary path.
         for kind in ("tp", "fsdp"):
@@ -87,7 +91,7 @@ def load_component(original: Original, *args: Any, **kwargs: Any) -> Any:
         _load.reset(token)
     if isinstance(result[0], torch.nn.Module):
         back_weights(result[0])
-        say(f"SGLang's {load.name} keeps its host weights in files. Limit: {tensorweir.limits()}")
+        say(f"SGLang's {load.name} keeps its host weights in files. Limit: {describe_limit()}")
     return result
 
 
@@ -211,6 +215,19 @@ def _join_on_lookup(original: Original, source: Any, *args: Any, **kwargs: Any) 
 def _keep_layers_mapped(original: Original, manager: Any, layers: dict[int, Any]) -> Any:
     """SGLang's own plan pins what it sees free, and ranks that start together see the same."""
     return dict.fromkeys(layers, "mapped"), 0
+
+
+def _locate_named_files(original: Original, reader: Any, tensor: torch.Tensor) -> Any:
+    """SGLang reopens a mapped file by its path, and one failure ends direct reads for all layers.
+
+    A spill file has no path. None has SGLang copy that tensor from its mapping.
+    """
+    located = original(reader, tensor)
+    if located is None or os.path.isfile(located[0]):
+        return located
+    # SGLang leaves this out while direct reads are on, and the copy would fault page by page.
+    _module(_OFFLOAD).populate_mapped_source([tensor])
+    return None
 
 
 def _store_layers(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorweir
-from tensorweir.adapters._upstream import check_version, say
+from tensorweir._messages import warn
+from tensorweir.adapters._upstream import check_version
 
 KNOWN = ("0.5.17", "1.0.1")
 RUNTIME = "sglang.multimodal_gen.runtime"
@@ -33,8 +34,9 @@ def plugin() -> None:
 
 def server_plugin() -> None:
     """The entry point in `sglang.srt.plugins`, which releases without the other group have too."""
-    if _switched_on() and not _has_plugins() and "tensorweir.auto" not in sys.modules:
-        say(
+    is_under_auto = any(getattr(finder, "is_tensorweirs", False) for finder in sys.meta_path)
+    if _switched_on() and not _has_plugins() and not is_under_auto:
+        warn(
             "this SGLang has no plug-ins for diffusion, so SGLANG_PLUGINS has no effect there. "
             "Start it with: python -m tensorweir.auto $(which sglang) serve ..."
         )

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 import tensorweir
+from tensorweir._limits import describe_limit
+from tensorweir._messages import say
 from tensorweir.adapters._backing import FileBacked, back_weights
 from tensorweir.adapters._stored import stored_tensors
-from tensorweir.adapters._upstream import check_version, require, say
+from tensorweir.adapters._upstream import check_version, require
 
 Original = Callable[..., Any]
 
@@ -66,14 +68,14 @@ def _wrap(module: str, path: str, hook: Original) -> None:
 
 
 def _stream(original: Original, files: list[str], *args: Any, **kwargs: Any) -> Any:
-    if "torchao" in args:  # that strategy assembles tensors of its own
+    if "torchao" in (*args, *kwargs.values()):  # that strategy assembles tensors of its own
         say("vllm-omni reads this torchao checkpoint itself")
         return original(files, *args, **kwargs)
     return stored_tensors(files)
 
 
 def _load_model(original: Original, *args: Any, **kwargs: Any) -> Any:
-    say(f"streaming into vllm-omni, with host weights in files. Limit: {tensorweir.limits()}")
+    say(f"streaming into vllm-omni, with host weights in files. Limit: {describe_limit()}")
     with FileBacked():
         model = original(*args, **kwargs)
     back_weights(model)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tensorweir._bind import modules_of
 from tensorweir._errors import ArgumentError
+from tensorweir._loading.device_maps import device_in
 from tensorweir._options import Options
-from tensorweir.auto._loading import device_in
+from tensorweir._upstream import objects, private
+from tensorweir._weights.members import modules_of
 from tensorweir.auto._placement import can_place, is_host, is_waiting, note_move, place
 
 Original = Callable[..., Any]
@@ -31,12 +32,12 @@ def _place_waiting(model: Any, device: torch.device) -> None:
 
 
 def module_to(original: Original, module: Module, *args: Any, **kwargs: Any) -> Any:
-    device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, _, order = private.parse_to(*args, **kwargs)
     if device is not None:
         note_move(module, device)
         if is_waiting(module):
             # Converting first lets the plan see the final sizes.
-            original(module, dtype=dtype, **({"memory_format": layout} if layout else {}))
+            original(module, dtype=dtype, **({"memory_format": order} if order else {}))
             _place_waiting(module, device)
     return original(module, *args, **kwargs)
 
@@ -106,7 +107,7 @@ def auto_cpu_offload(
     """The manager of a modular pipeline calls this again for each component that it is given."""
     options = _on(device)
     if _place_all(manager, "enable_auto_cpu_offload", options):
-        manager._auto_offload_enabled, manager._auto_offload_device = True, options.device
+        objects.mark_offloading(manager, options.device)
     else:
         original(manager, device, *args, **kwargs)
 

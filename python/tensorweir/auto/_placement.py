@@ -7,61 +7,191 @@ fill RAM with a model that is meant for the GPU, or with the text encoder before
 import contextlib
 import dataclasses
 import gc
-import threading
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from tensorweir import _bind, _compile
-from tensorweir._bind import say, slots_of
-from tensorweir._device import cuda, placement
+from tensorweir._messages import say
 from tensorweir._options import Options
-from tensorweir._tensor import StreamedTensor
+from tensorweir._runtime import bind, compile, cuda, forms
+from tensorweir._runtime.forms import users_in
+from tensorweir._upstream import objects, private
+from tensorweir._weights import deferred, ordinary
+from tensorweir._weights.deferred import Deferred, is_unmade
+from tensorweir._weights.members import members_of, streamed_in
+from tensorweir._weights.running import new_lock
+from tensorweir._weights.tensor import StreamedTensor
+from tensorweir.auto import _scale
 
-_lock = threading.RLock()
+_uncompiled: Any = private.disable_compiler  # which imports the compiler only at a call
+_lock = new_lock()
 _waiting: MutableMapping[Module, None] = weakref.WeakKeyDictionary()  # in the order of loading
 _placed: MutableMapping[Module, Options] = weakref.WeakKeyDictionary()
 
-
-def _streamed(model: Module) -> Iterator[StreamedTensor]:
-    tensors = (_bind._local(slot.tensor) for slot in slots_of(model))
-    return (tensor for tensor in tensors if isinstance(tensor, StreamedTensor))
+_searching: list[Any] = []  # the hook on all modules, while some model may be unknown to us
 
 
 def wait(model: Module) -> None:
     """Has the model planned for the CPU at its first call, unless it is placed before."""
     with _lock:
-        if model in _waiting or all(tensor._weight.engine for tensor in _streamed(model)):
+        if model in _waiting or all(tensor._weight.engine for tensor in streamed_in(model)):
             return
-        _bind.install_features()
-        _compile.before_lending = _at_first_call
-        _waiting[model] = None
+        bind.install_features()
+        compile.before_lending = _at_first_call
         # Calls such as `encode` and `text_encoder.model(...)` pass the root by.
         for module in model.modules():
-            module.register_forward_pre_hook(_at_first_call, prepend=True)
+            _waiting.pop(module, None)
+            if not (isinstance(module, torch.jit.ScriptModule) or _hooks_in(module)):
+                module.register_forward_pre_hook(_at_first_call, prepend=True)
+        _waiting[model] = None
         # A `tp_plan`, or a default device, has the framework choose a GPU while it loads.
-        if gpus := [each.device for each in _streamed(model) if not is_host(each.device)]:
-            place({"": model}, "Loading onto the GPU", Options.take({"device": gpus[0]}))
+        if _gpu_of(model) and not _is_unfilled(model):
+            place({"": model}, "Loading onto the GPU", Options.take({"device": _gpu_of(model)}))
 
 
-@torch.compiler.disable
+def _gpu_of(model: Module) -> torch.device | None:
+    return next((each.device for each in streamed_in(model) if not is_host(each.device)), None)
+
+
+def _is_unfilled(model: Module) -> bool:
+    """True if the program may be about to load more of its weights."""
+    return any(is_unmade(each.tensor) or each.tensor.is_meta for each in members_of(model))
+
+
+def _wait_for_parts(module: Module) -> None:
+    """The largest parts that have no plan at all."""
+    if any(tensor._weight.engine for tensor in streamed_in(module)):
+        for child in module.children():
+            _wait_for_parts(child)
+    else:
+        wait(module)
+
+
+def wait_if_filled(model: Module) -> None:
+    with _lock:
+        if not _is_unfilled(model) and not is_waiting(model):
+            _wait_for_parts(model)
+        if model in _waiting and not deferred.is_any_unmade():
+            _end_search()
+
+
+def expect_weights() -> None:
+    """The program has streamed tensors, and may put them in any module, by any means."""
+    with _lock:
+        if not _searching:
+            bind.install_features()
+            _searching.append(torch.nn.modules.module.register_module_forward_pre_hook(_search))
+
+
+def _end_search() -> None:
+    while _searching:
+        _searching.pop().remove()
+
+
+def is_building() -> bool:
+    """A constructor may try its layers out, and reading a parametrised weight calls a module."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if frame.f_globals.get("__name__") == torch.nn.utils.parametrize.__name__:
+            return True
+        is_constructor = code.co_name == "__init__" and code.co_argcount
+        if is_constructor and isinstance(frame.f_locals.get(code.co_varnames[0]), Module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@_uncompiled
+def _search(called: Module, _inputs: Any) -> None:
+    """Runs once, before the next call of any module."""
+    if is_building():
+        return
+    with _lock:
+        _end_search()
+        found = [each for each in gc.get_objects() if issubclass(type(each), Module)]
+        modules = {id(each): each for each in (called, *found) if objects.is_initialised(each)}
+        parts = {id(part) for each in modules.values() for part in each.children()}
+        for key, module in modules.items():
+            if key not in parts and not objects.is_compiled_module(module):
+                _wait_for_parts(module)
+            elif key not in parts:
+                _wait_for_parts(objects.uncompiled(module))
+        del found, modules
+        _at_first_call(called)
+
+
+@_uncompiled
 def _at_first_call(module: Module, _inputs: Any = None) -> None:
     with _lock:
         if is_waiting(module):
+            ordinary.take_back()
             if len(_waiting) > 1:
                 gc.collect()  # or a model that the program has dropped could be read
+            ready = [
+                each
+                for each in _waiting
+                if any(part is module for part in each.modules()) or not _is_unfilled(each)
+            ]
             # `module` itself is for a copy of a waiting model, which has its hooks.
-            modules = _named([*_waiting, module])
+            modules = _named([*ready, module])
+            streamed = {}
+            for name, each in modules.items():
+                _make_unloaded(each)
+                if gpu := _gpu_of(each):
+                    place({name: each}, "Loading onto the GPU", Options.take({"device": gpu}))
+                elif users_in([each]):
+                    streamed[name] = each
             with _planning(modules.values()):
-                _bind.bind(SimpleNamespace(components=modules), Options.take({"device": "cpu"}))
+                bind.bind(SimpleNamespace(components=streamed), Options.take({"device": "cpu"}))
+
+
+def withdraw(model: Module, cause: str) -> None:
+    """Makes ordinary tensors of the weights that have no plan, and ends the model's wait."""
+    with _lock, _planning([model]):
+        _make_attributes(model)
+        users = {each: group for each, group in users_in([model]).items() if not each.engine}
+        sizes = {each.name: each.bytes for each in users}
+        _scale.report(type(model).__name__, sizes, cause, "Run the model itself to stream it")
+        for weight, group in users.items():
+            forms.make_plain(group, weight.read())
+
+
+def _make_attributes(model: Module) -> None:
+    """A constructor may keep a random tensor that is neither a parameter nor a buffer."""
+    for module in model.modules():
+        for each in vars(module).values():
+            if type(each) is StreamedTensor and is_unmade(each):
+                forms.make_plain([each], each._weight.hold())
+
+
+def _make_unloaded(model: Module) -> None:
+    """Makes ordinary tensors of the weights that no checkpoint has replaced."""
+    tensors = {each.name: each.tensor for each in members_of(model)}
+    _scale.report(
+        type(model).__name__,
+        {name: each.nbytes for name, each in tensors.items() if is_unmade(each)},
+        "no checkpoint has replaced their first values",
+        "They take memory, and then spill files. If that is not meant, check the names that "
+        "load_state_dict returns as missing",
+    )
+    users = {each: group for each, group in users_in([model]).items() if isinstance(each, Deferred)}
+    for weight in users:  # all first, while the earlier ones can still move to a spill file
+        weight.hold()
+    for weight, group in users.items():
+        forms.make_plain(group, weight.hold())
+    _make_attributes(model)
 
 
 def _hooks_in(module: Module) -> list[int]:
-    return [key for key, hook in module._forward_pre_hooks.items() if hook is _at_first_call]
+    return [
+        key for key, hook in private.forward_pre_hooks(module).items() if hook is _at_first_call
+    ]
 
 
 def _named(modules: Iterable[Module], known: Mapping[str, Module] = {}) -> dict[str, Module]:
@@ -86,7 +216,8 @@ def is_host(device: torch.device) -> bool:
 
 def can_place(model: Module, options: Options) -> bool:
     """Ordinary tensors have left their checkpoint behind, so no new plan can stream them."""
-    return _placed.get(model) == options or next(_streamed(model), None) is not None
+    loaded = (not isinstance(each, Deferred) for each in users_in([model]))
+    return _placed.get(model) == options or any(loaded)
 
 
 def note_move(model: Module, device: torch.device) -> None:
@@ -98,7 +229,10 @@ def note_move(model: Module, device: torch.device) -> None:
 def place(modules: Mapping[str, Module], call: str, options: Options) -> list[Module]:
     """Makes one plan in place of `call`. Returns the modules that it cannot take."""
     with _lock:
+        ordinary.take_back()
         others = [each for each in modules.values() if not can_place(each, options)]
+        for module in others:
+            _make_unloaded(module)
         moving = {
             name: module
             for name, module in modules.items()
@@ -112,6 +246,22 @@ def place(modules: Mapping[str, Module], call: str, options: Options) -> list[Mo
         return others
 
 
+def _as_loaded(modules: Mapping[str, Module], options: Options) -> Options:
+    """Keeps the options that `load` or `attach` was given, but for the placement."""
+    unplaced = [each for each in modules.values() if each not in _placed]
+    given = next((each.engine.options for each in users_in(unplaced) if each.engine), None)
+    if given is None:
+        return options
+    budgets = [each.device_budget for each in (given, options) if each.device_budget is not None]
+    return dataclasses.replace(
+        given,
+        device=options.device,
+        device_budget=min(budgets, default=None),
+        host_budget=options.host_budget or given.host_budget,
+        resident=options.resident,
+    )
+
+
 def _place(modules: Mapping[str, Module], options: Options) -> None:
     default = dataclasses.replace(Options.take({"device": "cpu"}), resident=options.resident)
     if options == default and all(map(is_waiting, modules.values())):
@@ -122,34 +272,20 @@ def _place(modules: Mapping[str, Module], options: Options) -> None:
     ]
     group = SimpleNamespace(components=_named(earlier, modules))
     with _planning(group.components.values()):
-        if is_host(options.device) and all(map(is_waiting, modules.values())):
-            _bind.bind(group, options)
-        else:
-            placement.place(group, options)
+        waits = is_host(options.device) and all(map(is_waiting, modules.values()))
+        bind.bind(group, _as_loaded(modules, options), again=not waits)
 
 
 def _is_on(model: Module, options: Options) -> Iterator[bool]:
-    return (each._weight.options.device == options.device for each in _streamed(model))
+    return (each.options.device == options.device for each in users_in([model]))
 
 
 @contextlib.contextmanager
 def _planning(roots: Iterable[Module]) -> Iterator[None]:
     """Ends the models' wait, once the block has planned them."""
-    before = [(slot, slot.tensor) for root in roots for slot in slots_of(root)]
     with torch.inference_mode(False):
         yield
     for module in (module for root in roots for module in root.modules()):
         _waiting.pop(module, None)
         for key in _hooks_in(module):
-            del module._forward_pre_hooks[key]
-
-    # A plan replaces the parameters that it holds in memory, but an optimiser may have the old.
-    swapped = set()
-    for slot, old in before:
-        if slot.tensor is not old and isinstance(old, torch.nn.Parameter):
-            if id(old) not in swapped:
-                swapped.add(id(old))
-                # Refused while a view or a graph has the old one, which stays, with its values.
-                with contextlib.suppress(RuntimeError):
-                    torch.utils.swap_tensors(old, slot.tensor)
-            slot.table[slot.key] = old
+            del private.forward_pre_hooks(module)[key]

@@ -10,7 +10,7 @@ from importlib import machinery, util
 from types import ModuleType
 from typing import Any
 
-# _patches.PATCHES has an entry for each.
+# The modules in _upstream.patches.AUTO, SGLang, and tensorweir, which imports PyTorch.
 WATCHED = (
     "accelerate.big_modeling",
     "diffusers.hooks.group_offloading",
@@ -20,13 +20,19 @@ WATCHED = (
     "diffusers.modular_pipelines.components_manager",
     "diffusers.modular_pipelines.modular_pipeline",
     "diffusers.pipelines.pipeline_utils",
+    "safetensors",
+    "safetensors.torch",
     "sglang.multimodal_gen",
+    "tensorweir",
+    "torch",
     "transformers.modeling_utils",
 )
 
 
 class Watcher:
     """Patches a module as its import ends, before `from module import name` can copy from it."""
+
+    is_tensorweirs = True  # this file may have run under two names
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in WATCHED:
@@ -50,6 +56,12 @@ class PatchingLoader:
         assert module.__spec__
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
+        # Without PyTorch there is nothing to patch, and its import or ours may still be running.
+        for name, last in (("torch", "compiler"), ("tensorweir", "__version__")):
+            if sys.modules.get(name) and not hasattr(sys.modules[name], last):
+                return
+        if module.__name__ == "safetensors" and "torch" not in sys.modules:
+            return
         if util.find_spec("tensorweir"):
             from tensorweir.auto._patches import apply
 

@@ -1,0 +1,1 @@
+"""A weight, its wrapper, what each operator does with it, and edits."""
