@@ -33,12 +33,12 @@ def same_state(a, b):
 def test_three_cycles_are_exact_and_keep_aliases(gpu):
     reference = seeded(Aliased)
     model = tensorweir.offload(seeded(Aliased))
-    reference.to(gpu.plain)
+    reference.to(gpu.device)
     parameters, on_host, base = list(model.parameters()), addresses(model), gpu.used()
     for _ in range(3):
         with tensorweir.stage(model, "cuda") as staged:
             assert staged is model and not set(addresses(model)) & set(on_host)
-            assert all(each.device == gpu.plain for each in model.state_dict().values())
+            assert all(each.device == gpu.device for each in model.state_dict().values())
             assert model.blocks[1].weight is model.blocks[0].weight
             assert model.blocks[3].weight.data_ptr() - model.blocks[2].weight.data_ptr() == BLOCK
             assert 4 * BLOCK < gpu.used() - base < 5 * BLOCK
@@ -94,7 +94,7 @@ def test_offload_streams_to_a_gpu_that_is_named(gpu):
     reference = seeded(build)
     model = tensorweir.offload(copy.deepcopy(reference), device="cuda", device_budget=7 * BLOCK)
     assert model.blocks[0].weight.device == gpu.device
-    assert agree(gpu, reference.to(gpu.plain), model)
+    assert agree(gpu, reference.to(gpu.device), model)
     assert (DEPTH - 5) * BLOCK < copied_by_pass(gpu, model) < (DEPTH - 2) * BLOCK
     stats = tensorweir.stats(model)
     assert stats.ram == 0 and stats.device <= 7 * BLOCK
@@ -107,4 +107,4 @@ def test_offload_streams_to_a_gpu_that_is_named(gpu):
 def test_offload_keeps_aliases_on_the_gpu(gpu, resident):
     model = tensorweir.offload(seeded(Aliased), device="cuda", resident=resident)
     assert model.blocks[1].weight is model.blocks[0].weight
-    assert agree(gpu, seeded(Aliased).to(gpu.plain), model)
+    assert agree(gpu, seeded(Aliased).to(gpu.device), model)

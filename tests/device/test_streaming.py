@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.messages import warnings_logged
 from support.models import attached, is_streamed, on_meta, same_bits, seeded
 from support.on_gpu import (
     BLOCK,
@@ -26,7 +27,7 @@ from support.on_gpu import (
 from torch import nn
 
 import tensorweir
-from tensorweir._device import engine, link
+from tensorweir._runtime import engine, link
 
 
 @pytest.mark.parametrize("side", [False, True], ids=["default stream", "side stream"])
@@ -34,7 +35,7 @@ from tensorweir._device import engine, link
 def test_three_cycles_are_exact_and_within_budget(gpu, tmp_path, host_mode, side):
     reference = seeded(build)
     save_file(reference.state_dict(), tmp_path / "model.safetensors")
-    reference.to(gpu.plain)
+    reference.to(gpu.device)
     base = gpu.used()
     gpu.reset_peak()
     for _ in range(3):
@@ -69,7 +70,7 @@ def test_a_model_that_fits_is_plain_and_copied_once(gpu, tmp_path):
     reference, model = attached(build, tmp_path, device="cuda")
     assert all(type(weight) is nn.Parameter for weight in model.parameters())
     assert not model._forward_pre_hooks
-    assert agree(gpu, reference.to(gpu.plain), model)
+    assert agree(gpu, reference.to(gpu.device), model)
     stats = tensorweir.stats(model)
     assert (stats.bytes_copied, stats.device) == (TOTAL, TOTAL)
     assert stats.ram + stats.mapped + stats.window + stats.pinned == 0
@@ -92,7 +93,7 @@ def test_the_smaller_form_crosses_the_bus(gpu, tmp_path, stored, run, resident):
     model = tensorweir.attach(
         on_meta(build), tmp_path / "model.safetensors", dtype=run, device="cuda", resident=resident
     )
-    assert agree(gpu, reference.to(run).to(gpu.plain), model, run)
+    assert agree(gpu, reference.to(run).to(gpu.device), model, run)
     smaller = TOTAL // 4 * min(stored.itemsize, run.itemsize)
     if resident is None:
         assert tensorweir.stats(model).bytes_copied == smaller
@@ -109,7 +110,7 @@ def test_scaled_weights_stay_quantised_on_the_bus(gpu, tmp_path):
     save_file(state, path)
     reference = tensorweir.attach(on_meta(build), path, device="cpu", host_mode="pinned")
     model = tensorweir.attach(on_meta(build), path, device="cuda", device_budget=2 * BLOCK)
-    assert agree(gpu, reference.to(gpu.plain), model)
+    assert agree(gpu, reference.to(gpu.device), model)
     assert 0 < copied_by_pass(gpu, model) < TOTAL / 4
 
 
@@ -132,7 +133,7 @@ def test_tables_ties_buffers_and_wide_operators(gpu, tmp_path):
     reference, model = toy_on(gpu, tmp_path, Tied, device_budget=3 * BLOCK)
     assert model.head.weight is model.table.weight
     assert type(model.norm.running_mean) is torch.Tensor
-    ids = torch.tensor([7, 2047, 7], device=gpu.plain)
+    ids = torch.tensor([7, 2047, 7], device=gpu.device)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert all(map(same_bits, model(ids), reference(ids)))
@@ -172,7 +173,7 @@ def test_edits_persist_within_the_budget(gpu, tmp_path):
 
 def test_to_moves_a_model_and_reads_nothing(gpu, tmp_path):
     on_host, model = attached(build, tmp_path, device_budget=6 * BLOCK)
-    reference = copy.deepcopy(on_host).to(gpu.plain)
+    reference = copy.deepcopy(on_host).to(gpu.device)
     weight, base = model.blocks[0].weight, gpu.used()
     for _ in range(3):
         model.to(gpu.device)
@@ -203,7 +204,7 @@ def test_compiled_blocks(gpu, tmp_path):
     for index, block in enumerate(model.blocks):
         model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
     for _ in range(3):
-        assert agree(gpu, reference.to(gpu.plain), model)
+        assert agree(gpu, reference.to(gpu.device), model)
     assert len(graphs) == 1
 
 
@@ -245,7 +246,7 @@ def test_budgets_that_are_too_small_are_refused_first(gpu, tmp_path):
 @pytest.mark.device
 def test_a_refused_pin_gives_one_notice(simulated, tmp_path):
     simulated.configure(largest_pin=8 * MIB)
-    with pytest.warns(RuntimeWarning, match="refused to pin .* of host memory") as notices:
+    with warnings_logged("refused to pin .* of host memory") as notices:
         reference, model = toy_on(simulated, tmp_path, host_mode="pinned", host_budget="256MiB")
         assert agree(simulated, reference, model)
     assert len(notices) == 1
@@ -261,7 +262,7 @@ def test_a_driver_failure_raises_and_leaks_nothing(simulated, tmp_path):
     simulated.configure(fail_call=20, fail_lasts=True)
     with pytest.raises(tensorweir.Error, match="CUDA driver"):
         agree(simulated, reference, model)
-    del model
+    del model, reference
     gc.collect()
     assert (simulated.counts().handles, simulated.allocated) == (handles, 0)
 
@@ -273,7 +274,7 @@ def test_memory_that_is_shared_with_the_host_has_one_budget(simulated, tmp_path)
     reference, model = toy_on(simulated, tmp_path, **options)
     assert agree(simulated, reference, model)
     stats = tensorweir.stats(model)
-    assert 6 * BLOCK < simulated.peak + stats.window <= 8 * BLOCK
+    assert 6 * BLOCK < simulated.peak - TOTAL + stats.window <= 8 * BLOCK
     assert stats.ram + stats.mapped == 0
 
 
@@ -294,8 +295,8 @@ def test_rows_of_a_tied_table_that_widens_on_the_device(gpu, tmp_path):
         on_meta(TiedHead), path, dtype=torch.float32, device="cuda", resident=0
     )
     assert is_streamed(model.table.weight)
-    reference.to(gpu.plain, torch.float32)
+    reference.to(gpu.device, torch.float32)
     with torch.no_grad():
         for rows in ([7, 2047, 7, 8, 0], []):
-            ids = torch.tensor(rows, dtype=torch.int64, device=gpu.plain)
+            ids = torch.tensor(rows, dtype=torch.int64, device=gpu.device)
             assert same_bits(model(ids), reference(ids))

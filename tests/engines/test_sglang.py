@@ -1,9 +1,11 @@
 """The plug-in, inside SGLang's own loader, mapping, hook registry and offload manager."""
 
 import copy
+import mmap
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import sglang
@@ -11,6 +13,7 @@ import torch
 from engines import sglang_h3
 from engines.harness import bits, file_behind, run_job, share_in_files, weight_bits
 from engines.sglang_h3 import H3, Loader
+from safetensors.torch import load_file, save_file
 from sglang.multimodal_gen.runtime import distributed
 from sglang.multimodal_gen.runtime.layers.quantization.fp8 import Fp8Config
 from sglang.multimodal_gen.runtime.loader import fsdp_load, weight_utils
@@ -20,6 +23,7 @@ from support.limits import GIB, MIB
 
 import tensorweir
 from tensorweir.adapters import sglang as adapter
+from tensorweir.adapters._backing import back
 
 LAYERS = 4
 
@@ -109,6 +113,43 @@ def test_layerwise_offload_stores_layers_in_files(
         manager.release_layer(index)
 
 
+def page_aligned(size, dtype):
+    return torch.frombuffer(mmap.mmap(-1, size), dtype=dtype)
+
+
+def test_a_spill_file_leaves_direct_reads_on(expected, checkpoints, settings, tmp_path):
+    """The CPU stands in for the device."""
+    if sglang.__version__ == "0.5.17":
+        assert not hasattr(layerwise_offload, "_DirectReader")
+        return
+    Loader(LAYERS)(checkpoints["bf16"], settings)  # the first load sets the hooks
+    values = torch.randn(2, MIB // 4)
+    save_file({"weight": values[1]}, tmp_path / "model.safetensors")
+    layers = {
+        0: {"weight": back(values[0].clone())},
+        1: load_file(tmp_path / "model.safetensors"),
+    }
+    metadata = {"weight": {"shape": values[0].shape, "dtype": values.dtype}}
+    with (
+        mock.patch.object(torch.cpu, "Event"),
+        mock.patch.object(layerwise_offload, "_pinned_empty", page_aligned),
+    ):
+        courier = layerwise_offload.MappedLayerCourier(
+            mapped_cpu_weights=layers,
+            weight_metadata=dict.fromkeys(layers, metadata),
+            device=torch.device("cpu"),
+            pin_slots=True,
+            direct_read=True,
+            direct_read_always=True,
+        )
+        for index in layers:
+            courier.submit(index)
+            assert torch.equal(courier.collect(index)[1]["weight"], values[index])
+        courier.close()
+    assert courier.direct_read
+    assert MIB <= courier.stats["direct_read_bytes"] < 2 * MIB
+
+
 def test_resident_layers_go_to_the_device_as_they_load(
     expected, checkpoints, settings, monkeypatch
 ):
@@ -150,7 +191,7 @@ def test_an_unknown_version_is_named(monkeypatch, capsys):
     monkeypatch.setattr(adapter, "_LOAD", f"{adapter.RUNTIME}.loader.utils.gone")
     with pytest.raises(tensorweir.Error, match=r"has no sglang\S*gone"):
         adapter.install.__wrapped__()
-    assert "SGLang 9.9.9 is a version that this adapter does not know" in capsys.readouterr().err
+    assert "SGLang 9.9.9 is a version that this plug-in does not know" in capsys.readouterr().err
 
 
 def test_a_release_without_plugins_says_how_to_start_it(monkeypatch, capsys):

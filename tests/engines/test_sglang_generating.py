@@ -18,6 +18,6 @@ def test_a_video_has_the_same_bits_under_a_limit_that_sglang_alone_exceeds(wan):
 
     assert video == expected and video["values"] > 20
     assert usual.peak_unreclaimable > LIMIT
-    assert "tensorweir:" not in usual.stderr
+    assert "tensorweir:" not in usual.stdout + usual.stderr
     for component in ("text_encoder", "transformer", "vae"):
-        assert f"SGLang's {component} keeps its host weights in files" in ours.stderr
+        assert f"SGLang's {component} keeps its host weights in files" in ours.stdout

@@ -1,15 +1,20 @@
 """The loader, inside vLLM's own registry and model classes. No kernel runs: any build will do."""
 
 import json
+import re
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import vllm
 from engines import vllm_model
-from engines.harness import run_job, weight_bits
+from engines.harness import bits, file_behind, run_job, weight_bits
 from safetensors.torch import save_file
 from support.limits import MIB
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config.engram import EngramConfig
 from vllm.config.load import LoadConfig
 from vllm.model_executor.model_loader import default_loader, get_model_loader
 from vllm.plugins import load_general_plugins
@@ -56,12 +61,57 @@ def test_quantised_tensors_arrive_as_they_are_stored(tmp_path):
         assert ours.dtype == tensor.dtype and torch.equal(ours.float(), tensor.float())
 
 
-def test_another_ranks_experts_are_left_out(tmp_path):
-    names = [f"layers.0.mlp.experts.{number}.up_proj.weight" for number in range(4)]
-    save_file({name: torch.ones(2) for name in names}, tmp_path / "model.safetensors")
-    ours = loader()
-    ours.local_expert_ids = {1, 3}
-    assert [name for name, _ in read(tmp_path, ours)] == [f"model.{name}" for name in names[1::2]]
+def bytes_read():
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+def test_another_ranks_experts_are_not_read(tmp_path):
+    experts = "layers.{}.mlp.experts.{}.up_proj.{}".format
+    shards = [{experts(0, n, "weight"): torch.full((MIB // 4,), float(n)) for n in range(32)}]
+    shards[0] |= {experts(0, n, "weight_scale"): torch.tensor(float(n)) for n in range(32)}
+    shards.append({experts(1, 11, "weight"): torch.ones(MIB)})
+    shards.append({"layers.11.mlp.shared_experts.up_proj.weight": torch.ones(2)})
+    for number, shard in enumerate(shards):
+        save_file(shard, tmp_path / f"model-{number}.safetensors")
+    ours, theirs = loader(), get_model_loader(LoadConfig(load_format="safetensors"))
+    ours.local_expert_ids = theirs.local_expert_ids = {1, 30}
+    expected = {name: bits(tensor) for name, tensor in read(tmp_path, theirs)}
+    assert len(expected) == 2 + 32 + 1
+    read(tmp_path, ours)  # imports read files too
+    before = bytes_read()
+    assert {name: bits(tensor) for name, tensor in read(tmp_path, ours)} == expected
+    assert 2 * MIB <= bytes_read() - before < 3 * MIB
+
+
+def test_torchaos_tensors_arrive_assembled(tmp_path):
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+    from torchao.quantization import Float8Tensor
+
+    weight = Float8Tensor.from_hp(torch.randn(32, 32, dtype=torch.bfloat16))
+    parts, metadata = flatten_tensor_state_dict({"a.weight": weight})
+    save_file(parts, tmp_path / "model.safetensors", metadata)
+    model, seen = torch.nn.Module(), {}
+    model.load_weights = seen.update
+    settings = mock.Mock(quantization="torchao", is_moe=False, multimodal_config=None)
+    serialised = mock.Mock(is_checkpoint_torchao_serialized=True)
+    with (
+        mock.patch.object(default_loader, "get_quant_config", return_value=serialised),
+        set_current_vllm_config(VllmConfig()),
+    ):
+        settings.model, settings.revision = str(tmp_path), None
+        loader().load_weights(model, settings)
+    assert list(seen) == ["a.weight"] and isinstance(seen["a.weight"], Float8Tensor)
+    assert torch.equal(seen["a.weight"].dequantize(), weight.dequantize())
+
+
+def test_engrams_disk_offload_gets_views_of_the_checkpoint(tmp_path):
+    shard = tmp_path / "model.safetensors"
+    save_file({"table": torch.ones(1024, 8)}, shard)
+    config = VllmConfig()
+    config.engram_config = EngramConfig(disk_offload=True)
+    with set_current_vllm_config(config):
+        [(_, table)] = read(tmp_path, loader())
+    assert file_behind(table) == str(shard)
 
 
 def test_a_truncated_shard_is_named(tmp_path):
@@ -91,7 +141,7 @@ def test_an_unknown_version_is_named_and_a_changed_one_stops(tmp_path, monkeypat
     assert "does not know" not in capsys.readouterr().err
     monkeypatch.setattr(vllm, "__version__", "9.9.9")
     ours = loader()
-    assert "vLLM 9.9.9 is a version that this adapter does not know" in capsys.readouterr().err
+    assert "vLLM 9.9.9 is a version that this plug-in does not know" in capsys.readouterr().err
     monkeypatch.setattr(default_loader.DefaultModelLoader, "_get_weights_iterator", lambda *_: [])
     with pytest.raises(tensorweir.Error, match="in a way that tensorweir does not know"):
         read(tmp_path, ours)

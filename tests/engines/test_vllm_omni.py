@@ -39,7 +39,9 @@ def expected(folder):
 def test_weights_are_streamed_into_files(threads, folder, expected, monkeypatch):
     stream, files = tensorweir.stream, []
     monkeypatch.setattr(
-        tensorweir, "stream", lambda file, **options: files.append(file) or stream(file, **options)
+        tensorweir,
+        "stream",
+        lambda file, *rest, **options: files.append(file) or stream(file, *rest, **options),
     )
     pipeline, _ = omni_wan.load(folder, enable_multithread_weight_load=threads)
     assert weight_bits(pipeline) == expected
@@ -80,7 +82,7 @@ def test_an_unknown_version_is_named_and_a_changed_one_stops(expected, monkeypat
     monkeypatch.delattr(diffusers_loader, "safetensors_weights_iterator")
     with pytest.raises(tensorweir.Error, match=r"has no .*safetensors_weights_iterator"):
         adapter.install.__wrapped__()
-    assert "vllm-omni 9.9.9 is a version that this adapter does not know" in capsys.readouterr().err
+    assert "vllm-omni 9.9.9 is a version that this plug-in does not know" in capsys.readouterr().err
 
 
 def test_model_level_offload_returns_a_module_to_the_same_files(expected):

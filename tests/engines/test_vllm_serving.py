@@ -16,4 +16,4 @@ def test_the_server_answers_as_with_the_default_loader():
     assert "Paris" in answer["text"]
     assert answer == expected  # with the five likeliest tokens' log-probabilities at each step
     assert "streaming weights into vLLM. Limit: 4.00 GiB" in ours.stderr
-    assert "tensorweir:" not in usual.stderr
+    assert "tensorweir:" not in usual.stdout + usual.stderr

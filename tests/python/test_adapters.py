@@ -157,13 +157,13 @@ def test_a_parametrisation_is_added_and_made_permanent(tmp_path):
     assert same_bits(results["added"], results["removed"])
 
 
-def test_merging_leaves_other_weights_in_the_checkpoint(tmp_path):
+def test_merging_leaves_all_weights_in_the_checkpoint(tmp_path):
     model, _ = pair("gpt2", tmp_path)
     before = {name for name, each in model.named_parameters() if is_streamed(each)}
     model = with_peft(model, ["c_attn"], fan_in_fan_out=True).merge_and_unload()
     after = {name for name, each in model.named_parameters() if is_streamed(each)}
     assert "transformer.wte.weight" in after
-    assert after == {name for name in before if not name.endswith("c_attn.weight")}
+    assert after == before
 
 
 def test_an_adapter_is_trained_saved_and_loaded(tmp_path):

@@ -33,8 +33,7 @@ def test_a_toy_of_twice_the_room_is_saved_trained_compiled_merged_and_loaded(fol
         jobs.give_room(folder, [job], ["toy"], {group: GIB // 2}, [folder / "toy.safetensors"])
         results = jobs.reported(folder, "toy", [job])
     assert {name: results[name] for name in expected} == expected
-    assert results["spilled when compiled"] == 0
-    assert results["spilled when merged"] == results["spilled when unmerged"] == GIB
+    assert results["spilled when unmerged"] == 0 and results["spilled when edited"] == GIB
     assert GIB <= results["written by saving"] <= 1.01 * GIB
     assert filecmp.cmp(folder / "toy.safetensors", folder / "saved.safetensors", shallow=False)
 
@@ -71,12 +70,12 @@ def test_an_int8_video_transformer_with_an_adapter_in_a_third_of_its_fp16_size(f
     size = 2 * sum(each.numel() for each in reference.parameters())
     lora = adapting.write_lora(folder / "lora.safetensors", reference, 0, rank=16, scale=0.02)
     base = run_wan(reference)
-    expected = run_wan(adapting.with_lora_file(reference, lora))
-    assert expected.isfinite().all() and not torch.equal(base, expected)
+    expected = list(adapting.video_steps(adapting.with_lora_file(reference, lora)))
+    assert all(each.isfinite().all() and not torch.equal(base, each) for each in expected)
     del reference
     evict(folder)
     with Cgroup(size // 3) as group:
         job = jobs.start(group.start, folder, ["-m", "support.adapting", "video", folder])
         results = jobs.reported(folder, "video", [job])
-    assert results["digests"] == [jobs.digest(expected)] * 2
+    assert results["digests"] == list(map(jobs.digest, expected))
     assert results["bytes_written"] == 0 and results["bytes_read"] < 1.1 * size

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import sys
 import types
 
 import accelerate.big_modeling
@@ -15,7 +16,8 @@ from support.auto import patched
 from support.models import is_streamed, same_bits, seeded, streamed_share
 
 import tensorweir
-from tensorweir.auto import _loading, _patches
+from tensorweir._loading.device_maps import device_in
+from tensorweir.auto import _patches
 
 Llama = transformers.LlamaForCausalLM
 
@@ -167,12 +169,18 @@ def test_a_damaged_checkpoint_raises_what_programs_catch(llama, tmp_path):
     assert isinstance(caught.value, tensorweir.CheckpointError)
 
 
-def test_added_layers_are_loaded_the_usual_way_with_a_notice(helios, capsys):
-    model = diffusers.AutoencoderKLWan.from_pretrained(
-        helios[0] / "vae", num_res_blocks=2, low_cpu_mem_usage=False
-    )
-    assert not any(each.is_meta or is_streamed(each) for each in model.parameters())
-    assert "is loaded the usual way" in said(capsys)[0]
+def test_added_layers_stream_if_they_are_built_and_else_get_a_notice(helios, capsys):
+    def load(**keywords):
+        return diffusers.AutoencoderKLWan.from_pretrained(
+            helios[0] / "vae", num_res_blocks=2, **keywords
+        )
+
+    model = load(low_cpu_mem_usage=False)
+    assert not any(each.is_meta for each in model.parameters())
+    assert is_streamed(model.decoder.conv_in.weight) and not said(capsys)
+    assert any(each.is_meta for each in load().parameters())  # as without us
+    (line,) = said(capsys)
+    assert "as stored) is loaded the usual way" in line and "low_cpu_mem_usage=False" in line
 
 
 def test_an_engines_own_calls_are_left_alone(llama):
@@ -180,9 +188,12 @@ def test_an_engines_own_calls_are_left_alone(llama):
     assert streamed_share(eval("Llama.from_pretrained(folder)", engine)) == 0
 
 
-def test_an_unknown_upstream_is_reported(capsys):
-    _patches.apply(types.ModuleType("transformers.modeling_utils"))
-    assert "has no PreTrainedModel.from_pretrained" in said(capsys)[0]
+def test_an_unknown_upstream_is_reported(capsys, monkeypatch):
+    module = types.ModuleType("transformers.modeling_utils")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.delitem(_patches._replaced, f"{module.__name__}:PreTrainedModel.from_pretrained")
+    _patches.apply(module)
+    assert "has no transformers.modeling_utils.PreTrainedModel.from_pretrained" in said(capsys)[0]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +201,7 @@ def test_an_unknown_upstream_is_reported(capsys):
     [("cuda", "cuda"), ({"a": "disk", "b": "cuda:1", "c": "cuda:0"}, "cuda:1"), ({}, "cpu")],
 )
 def test_the_device_of_a_map(device_map, device):
-    assert _loading.device_in(device_map) == torch.device(device)
+    assert device_in(device_map) == torch.device(device)
 
 
 def test_a_model_that_is_compiled_or_saved_before_its_first_call(llama, tmp_path):
@@ -217,7 +228,7 @@ def test_from_single_file_streams(tmp_path):
 
 def test_an_unknown_quantisation_is_left_to_the_framework(llama, capsys):
     config = transformers.AutoConfig.from_pretrained(llama[0])
-    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    with pytest.raises(ImportError, match="bitsandbytes"):
+    config.quantization_config = {"quant_method": "awq", "bits": 4}
+    with pytest.raises(ImportError, match="gptqmodel"):
         Llama.from_pretrained(llama[0], config=config)
-    assert 'method "bitsandbytes" is not supported' in said(capsys)[0]
+    assert 'method "awq". Its own library cannot run here' in said(capsys)[0]

@@ -45,6 +45,17 @@ def outputs(folder):
     return run_each(load(folder))
 
 
+@pytest.fixture(scope="module")
+def activations(folder):
+    """What a pass needs beside its weights, which no budget covers."""
+    with SimulatedGpu() as gpu:
+        pipe = load(folder).to(DEVICE)
+        gpu.peak = weights = gpu.allocated
+        run_each(pipe)
+    assert gpu.peak - weights < LARGEST_WEIGHT / 8
+    return gpu.peak - weights
+
+
 @pytest.fixture
 def gpu():
     with SimulatedGpu(memory=1024 * MIB) as simulated, patched():
@@ -57,7 +68,7 @@ def load(folder):
 
 @torch.no_grad()
 def run_each(pipe):
-    return [SMALL[name].run(getattr(pipe, name)) for name in ("text_encoder", "transformer")]
+    return [SMALL[name].run(getattr(pipe, name)).cpu() for name in ("text_encoder", "transformer")]
 
 
 def size(module):
@@ -66,7 +77,7 @@ def size(module):
 
 @pytest.mark.parametrize(("device", "low_vram"), [("cuda", True), (DEVICE, False)])
 def test_the_stand_in_for_helios(folder, video, gpu, device, low_vram, capsys):
-    assert same_bits(helios_stand_in.generate(folder, device, low_vram), video)
+    assert same_bits(helios_stand_in.generate(folder, device, low_vram).cpu(), video)
     assert capsys.readouterr().err.count("is replaced by a plan") == 1
     assert gpu.counts().copied > 0
 
@@ -89,31 +100,33 @@ def test_group_and_sequential_offload_keep_no_blocks_on_the_gpu(folder, outputs,
     assert gpu.peak < 4 * LARGEST_WEIGHT < size(pipe.transformer) / 4
 
 
-def test_model_offload_keeps_one_component_on_the_gpu(folder, outputs, gpu):
+def test_model_offload_keeps_one_component_on_the_gpu(folder, outputs, activations, gpu):
     (pipe := load(folder)).enable_model_cpu_offload(device="cuda")
     assert all(map(same_bits, run_each(pipe), outputs))
-    assert gpu.peak <= size(pipe.transformer) + 4 * LARGEST_WEIGHT
+    assert gpu.peak - activations <= size(pipe.transformer) + 4 * LARGEST_WEIGHT
     copied = gpu.counts().copied
     SMALL["transformer"].run(pipe.transformer)
     assert gpu.counts().copied - copied < size(pipe.transformer) / 10
 
 
-def test_components_placed_one_by_one_share_the_budgets(folder, outputs, gpu, monkeypatch):
+def test_components_placed_one_by_one_share_the_budgets(
+    folder, outputs, activations, gpu, monkeypatch
+):
     monkeypatch.setenv("TENSORWEIR_DEVICE_BUDGET", "10MiB")
     pipe = load(folder)
     pipe.transformer.to(DEVICE)
     pipe.text_encoder.to(DEVICE, torch.bfloat16)
     assert all(map(same_bits, run_each(pipe), outputs))
-    assert gpu.peak <= 10 * MIB
+    assert gpu.peak - activations <= 10 * MIB
     assert tensorweir.stats(pipe.transformer) == tensorweir.stats(pipe.text_encoder)
 
 
-def test_a_device_map_with_a_memory_cap(folder, outputs, gpu):
+def test_a_device_map_with_a_memory_cap(folder, outputs, activations, gpu):
     pipe = diffusers.DiffusionPipeline.from_pretrained(
         folder, dtype=torch.bfloat16, device_map="cuda", max_memory={0: "12MiB"}
     )
     assert all(map(same_bits, run_each(pipe), outputs))
-    assert 6 * MIB < gpu.peak <= 12 * MIB
+    assert 6 * MIB < gpu.peak - activations <= 12 * MIB
 
 
 def test_a_later_call_replaces_an_earlier_plan(folder, outputs, gpu, monkeypatch):
@@ -128,14 +141,15 @@ def test_a_later_call_replaces_an_earlier_plan(folder, outputs, gpu, monkeypatch
     assert streamed_share(pipe.transformer) > 0.9
 
 
-def test_a_model_that_its_loader_has_put_on_the_gpu(folder, outputs, gpu, monkeypatch):
+def test_a_model_that_its_loader_has_put_on_the_gpu(folder, outputs, activations, gpu, monkeypatch):
     monkeypatch.setenv("TENSORWEIR_DEVICE_BUDGET", "8MiB")
 
     class Encoder(transformers.UMT5EncoderModel):
         def eval(self):  # the end of loading; a CPU build has no GPU to make the default device
             return super().eval().to(DEVICE)
 
-    encoder = Encoder.from_pretrained(folder / "text_encoder", dtype=torch.bfloat16)
+    # The hub's kernels know no simulated device.
+    encoder = Encoder.from_pretrained(folder / "text_encoder", dtype="bfloat16", use_kernels=False)
     with torch.no_grad():
-        assert same_bits(SMALL["text_encoder"].run(encoder), outputs[0])
-    assert gpu.peak <= 8 * MIB < gpu.counts().copied
+        assert same_bits(SMALL["text_encoder"].run(encoder).cpu(), outputs[0])
+    assert gpu.peak - activations <= 8 * MIB < gpu.counts().copied

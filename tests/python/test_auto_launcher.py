@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 from support.architectures import ARCHITECTURES
+from support.auto import MODULES
 from support.models import seeded
 
+from tensorweir.auto import _STARTUP, _patches
 from tensorweir.auto import __main__ as launcher
-from tensorweir.auto import _patches
 
 AUTO = [sys.executable, "-m", "tensorweir.auto"]
 
@@ -76,7 +77,7 @@ def test_a_python_without_tensorweir_says_so_and_sglang_gets_its_adapter(tmp_pat
     (tmp_path / "sglang/multimodal_gen").mkdir(parents=True)
     (tmp_path / "sglang/__init__.py").touch()
     (tmp_path / "sglang/multimodal_gen/__init__.py").write_text("FINISHED = True")
-    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": launcher._STARTUP}}
+    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": _STARTUP}}
     adapter = """
 import sys, types
 def install(): print("installed", sys.modules["sglang.multimodal_gen"].FINISHED)
@@ -105,8 +106,9 @@ def test_an_import_patches_nothing():
 
 
 def test_each_patched_module_is_watched():
-    watched = runpy.run_path(str(Path(launcher._STARTUP, "sitecustomize.py")))["WATCHED"]
-    assert sorted(watched) == sorted(_patches.PATCHES)
+    watched = runpy.run_path(str(Path(_STARTUP, "sitecustomize.py")))["WATCHED"]
+    with_torch = {name for name in MODULES if name.startswith("torch.")}
+    assert {*watched, *with_torch} == {*MODULES, "sglang.multimodal_gen", "tensorweir", "torch"}
 
 
 def test_a_command_is_found_beside_python():

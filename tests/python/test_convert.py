@@ -148,7 +148,7 @@ def test_nothing_is_overwritten(tmp_path, small):
         ("{}", ["--dtype", "int8"], 2, "cannot be cast to I8"),
         ("{}", ["--dtype", "bf61"], 2, "is not a dtype"),
         ("{}", ["--dtype", "vae=fp16"], 2, 'no component "vae"'),
-        ("{}", ["--lora", "a", "--lora", "b"], 2, "once each"),
+        ("{}", ["--lora", "a", "--lora", "b"], 1, "a: cannot open it"),
     ],
 )
 def test_a_refusal_leaves_nothing(tmp_path, small, rules, flags, status, message):

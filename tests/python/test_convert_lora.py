@@ -19,12 +19,9 @@ from support.converting import (
     tiny_pipeline,
 )
 from support.limits import MIB, run_capped
+from support.merging import coarse
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def coarse(*shape):
-    return torch.randint(-100, 100, shape) / 1024
 
 
 def train(model, draw=coarse):
@@ -137,6 +134,47 @@ def test_merges_into_one_part_of_a_join_across_chunks_in_bounded_memory(tmp_path
     assert_same_tensors(load_folder(tmp_path / "dst"), eagerly(base, FUSE_QKV))
 
 
+def test_merges_into_a_file_that_holds_a_whole_pipeline(tmp_path):
+    modules = {
+        "model.diffusion_model.blocks.0.q": "lora_unet_blocks_0_q",
+        "model.diffusion_model.blocks.0.k": "diffusion_model.blocks.0.k",
+        "cond_stage_model.transformer.text_model.fc_1": "lora_te_text_model_fc_1",
+    }
+    base = {f"{name}.weight": torch.randn(4, 6) for name in modules}
+    other = {"first_stage_model.blocks.0.q.weight": torch.randn(4, 6)}
+    save_file(base | other, tmp_path / "base")
+    save_file({k: v for each in modules.values() for k, v in pair(each).items()}, tmp_path / "lora")
+    convert("base", "dst", "--lora", "lora:0.25", cwd=tmp_path)
+    expected = {name: weight + 0.5 for name, weight in base.items()}
+    assert_same_tensors(load_folder(tmp_path / "dst"), expected | other)
+
+
+def test_merges_lycoris_across_chunks(tmp_path):
+    torch.manual_seed(0)
+    base = {f"{name}.weight": torch.randn(1500, 1410) for name in ("ha", "kr")}
+    base["conv.weight"] = torch.randn(6, 4, 3, 3)
+    lora = {f"ha.hada_w{half}_a": coarse(1500, 2) for half in "12"}
+    lora |= {f"ha.hada_w{half}_b": coarse(2, 1410) for half in "12"}
+    lora |= {
+        "kr.lokr_w1": coarse(5, 3),
+        "kr.lokr_w2_a": coarse(300, 4),
+        "kr.lokr_w2_b": coarse(4, 470),
+    }
+    lora |= {"conv.lokr_w1": coarse(2, 2), "conv.lokr_w2": coarse(3, 2, 3, 3)}
+    lora |= {f"{name}.alpha": torch.tensor(1.0) for name in ("ha", "kr", "conv")}
+    save_file(base, tmp_path / "base")
+    save_file(lora, tmp_path / "lora")
+    convert("base", "dst", "--lora", "lora", cwd=tmp_path)
+
+    def product(name):
+        return lora[f"{name}_a"] @ lora[f"{name}_b"]
+
+    base["ha.weight"] += product("ha.hada_w1") * product("ha.hada_w2") / 2
+    base["kr.weight"] += torch.kron(lora["kr.lokr_w1"], product("kr.lokr_w2")) / 4
+    base["conv.weight"] += torch.kron(lora["conv.lokr_w1"][..., None, None], lora["conv.lokr_w2"])
+    assert_same_tensors(load_folder(tmp_path / "dst"), base)
+
+
 def pair(module, rows=4, columns=6):
     return {
         f"{module}.lora_A.weight": torch.ones(2, columns),
@@ -148,7 +186,9 @@ def pair(module, rows=4, columns=6):
     ("tensors", "config", "message"),
     [
         (pair("a") | pair("b"), None, '"b.lora_B.weight" matches no one weight'),
-        (pair("a") | {"a.hada_w1_a": torch.ones(1)}, None, '"a.hada_w1_a" is no part of a LoRA'),
+        (pair("a") | {"a.oft_blocks": torch.ones(1)}, None, '"a.oft_blocks" is no part of a LoRA'),
+        ({"a.lokr_w1": torch.ones(2, 2)}, None, "has no second factor"),
+        ({"a.lokr_w1": torch.ones(2, 2), "a.lokr_w2": torch.ones(2, 2)}, None, "does not fit"),
         (pair("a") | {"b.alpha": torch.ones(1)}, None, '"b.alpha" is no part of a LoRA'),
         (pair("a") | {"a.alpha": torch.ones(2)}, None, "is not one number"),
         (pair("a") | {"a.dora_scale": torch.ones(4)}, None, "a DoRA"),

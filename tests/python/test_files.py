@@ -1,7 +1,11 @@
 """Checkpoints as they really come, and options as people type them."""
 
+import argparse
+import collections
 import json
 import os
+import pickle
+import re
 import zipfile
 
 import pytest
@@ -51,13 +55,13 @@ def test_damage_names_the_file_and_the_cause(architecture, damage, shard_size, t
 
 
 @pytest.mark.parametrize("shard_size", ["40KB", "1GB"])
-def test_trailing_bytes_give_one_warning(architecture, shard_size, tmp_path, recwarn):
+def test_trailing_bytes_give_one_warning(architecture, shard_size, tmp_path, capsys):
     seeded(architecture.build).save_pretrained(tmp_path, max_shard_size=shard_size)
     victim = next(tmp_path.glob("*.safetensors"))
     with victim.open("ab") as file:
         file.write(b"1234567")
     tensorweir.load(tmp_path, **STREAMED)
-    (warning,) = [str(each.message) for each in recwarn if victim.name in str(each.message)]
+    (warning,) = [each for each in capsys.readouterr().err.splitlines() if victim.name in each]
     assert "7 bytes" in warning
 
 
@@ -175,6 +179,95 @@ def test_bad_torch_files(tmp_path):
     refused("pointer")
 
 
+class Callback(dict):
+    def __setstate__(self, state):
+        raise AssertionError("pickled code ran")
+
+
+@pytest.mark.parametrize(
+    "saving", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
+)
+def test_a_training_checkpoint_gives_its_weights_and_runs_no_code(saving, tmp_path):
+    weights = {"w": torch.randn(8, 8), "p": torch.nn.Parameter(torch.randn(3).bfloat16())}
+    if not saving:
+        weights["q"] = torch.randn(4).to(torch.float8_e5m2)
+    weights["w"].note = "an attribute"
+    callback = Callback(best=torch.ones(()))
+    callback.mode = "min"
+    others = [Payload(tmp_path / "ran"), argparse.Namespace(rate=1), torch.ones(2).numpy(), {1}]
+    others += [collections.deque([1]), collections.defaultdict(list, a=[1]), torch.nn.Linear(2, 2)]
+    contents = {"state_dict": weights, "callbacks": {Callback: callback}, "others": others}
+    torch.save(contents, tmp_path / "last.ckpt", **saving)
+    for path in (tmp_path / "last.ckpt", tmp_path):
+        ours = dict(tensorweir.stream(path))
+        assert ours.keys() == weights.keys()
+        assert all(same_bits(ours[name], weights[name]) for name in weights)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_is_known_by_its_bytes_and_not_by_its_name(tmp_path):
+    weights = {"w": torch.randn(4)}
+    torch.save(weights, tmp_path / "a.safetensors")
+    save_file(weights, tmp_path / "b.ckpt")
+    for path in tmp_path.glob("?.*"):
+        assert same_bits(dict(tensorweir.stream(path))["w"], weights["w"])
+
+
+def with_header(path, **tensors):
+    entries = {k: {"dtype": "U8", "shape": [2], "data_offsets": v} for k, v in tensors.items()}
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+
+
+def compressed(path):
+    torch.save({"w": torch.ones(2)}, path)
+    rezip(path, zipfile.ZIP_DEFLATED)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (compressed, "compressed"),
+        (lambda path: torch.save(torch.nn.Linear(2, 2), path), "Linear. Save the model's state"),
+        (lambda path: torch.save({"w": torch.eye(2).to_sparse()}, path), "w is not a plain"),
+        (lambda path: torch.save({"w": torch.ones(2).cfloat().conj()}, path), "w is not a plain"),
+        (lambda path: path.write_bytes(pickle.dumps({"w": 1})), "torch.save did not write"),
+        (lambda path: path.write_bytes(b"\x80\2Nr\xff\xff\xff\x7f0N."), "numbers its objects"),
+        (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99)), "another format"),
+        (lambda path: with_header(path, a=[0, 2], b=[1, 3]), "overlaps"),
+        (lambda path: with_header(path, a=[0, 4]), "has 4 bytes"),
+    ],
+)
+def test_a_whole_file_is_never_to_be_downloaded_again(write, cause, tmp_path):
+    write(tmp_path / "a.pt")
+    with pytest.raises(tensorweir.CheckpointError, match=cause) as caught:
+        tensorweir.stream(tmp_path / "a.pt")
+    assert "ownload" not in str(caught.value)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+@pytest.mark.parametrize("overlay", ["a", "z"])
+def test_the_index_decides_between_two_copies(architecture, suffix, overlay, tmp_path, capsys):
+    built = seeded(architecture.build)
+    built.save_pretrained(tmp_path)
+    (old,) = tmp_path.glob("*.safetensors")
+    tensors = {name: value.clone() for name, value in load_file(old).items()}
+    old.unlink()
+    name = max(tensors, key=lambda name: tensors[name].numel())
+    save = save_file if suffix == "safetensors" else torch.save
+    save(tensors, tmp_path / f"m.{suffix}")
+    save({name: tensors[name] + 1}, tmp_path / f"{overlay}.{suffix}")
+    files = dict.fromkeys(tensors, f"m.{suffix}") | {name: f"{overlay}.{suffix}"}
+    stem = "pytorch_model" if (old.stem, suffix) == ("model", "bin") else old.stem
+    (tmp_path / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": files}))
+    model = tensorweir.load(tmp_path, use_safetensors=suffix != "bin", **STREAMED)
+    said = re.findall(r"tensorweir: .*", capsys.readouterr().err)
+    (warning,) = [each for each in said if name in each]
+    assert f"m.{suffix}" in warning
+    assert same_bits(model.state_dict()[name], tensors[name] + 1)
+    assert same_bits(dict(tensorweir.stream(tmp_path))[name], tensors[name] + 1)
+
+
 @pytest.fixture
 def toy(tmp_path):
     save_file(seeded(Toy).state_dict(), tmp_path / "toy.safetensors")
@@ -233,5 +326,5 @@ def test_the_environment_and_the_plan_line(toy, monkeypatch, capsys):
     model = tensorweir.attach(on_meta(Toy), toy, device="cpu", host_budget=1 << 30)
     assert is_streamed(model.blocks[0].weight)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "streamed" in line
-    assert tensorweir.limits().source in line
+    assert "streaming" in line
+    assert tensorweir.limits().source.partition(" /")[0] in line

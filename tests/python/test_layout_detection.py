@@ -28,7 +28,9 @@ def only(path, layout=None):
     return values
 
 
-@pytest.mark.parametrize("key", ["weight_scale", "scale_weight", "weight_scale_inv"])
+@pytest.mark.parametrize(
+    "key", ["weight_scale", "scale_weight", "weight_scale_inv", "qscale_weight"]
+)
 def test_a_scale_is_applied_under_each_of_its_names(key, tmp_path):
     tensors = {"a.weight": FP8, f"a.{key}": SCALE, "a.input_scale": SCALE.clone()}
     assert same_bits(only(q.write_layers(tmp_path, tensors)), FP8.float() * SCALE)
@@ -39,7 +41,8 @@ NIBBLES = torch.zeros(192, 128, dtype=torch.uint8)
 REFUSED = {
     "a.scale": {"a.weight": FP8},
     "a.weight_scales": {"a.weight": FP8},
-    "a.weight._scale": {"a.weight._data": FP8},
+    "a.weight._scale": {"a.weight._data._data": NIBBLES},
+    "a.qscale_weight": {"a.weight": WEIGHT},
     "a.weight.absmax": {"a.weight": NIBBLES},
     "a.SCB": {"a.weight": INT8},
     "a.up_scale": {"a.up": FP8},
@@ -68,12 +71,13 @@ def test_a_scale_that_nothing_uses_is_named(name, tmp_path):
     ("tensors", "config"),
     [
         ({"a.weight": INT8}, None),
+        ({"a.weight._data": FP8}, None),
         ({"a.weight": FP8}, {"quant_method": "fp8"}),
         ({"a.weight": FP8, "a.comfy_quant": q.marker(format="float8_e4m3fn")}, None),
     ],
 )
 def test_codes_without_their_scale_are_refused(tensors, config, tmp_path):
-    with pytest.raises(CheckpointError, match=r'"a\.weight" is quantised .* but has no scale'):
+    with pytest.raises(CheckpointError, match=r'"a\.weight.*" is quantised .* but has no scale'):
         read(q.write_layers(tmp_path, tensors, config))
 
 
@@ -86,7 +90,7 @@ def test_ordinary_weights_named_scale_are_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("marker", "complaint"),
     [
-        (q.marker(format="mxfp8"), 'format "mxfp8"'),
+        (q.marker(format="convrot_w4a4"), 'format "convrot_w4a4"'),
         (q.marker(format="nvfp4"), 'I8 in ComfyUI\'s format "nvfp4"'),
         (q.marker(format="int8_tensorwise", convrot=True, convrot_groupsize=32), "ConvRot"),
         (q.marker(format="int8_tensorwise", convrot=True, convrot_groupsize=1024), "ConvRot"),
@@ -124,6 +128,28 @@ def test_nvfp4_without_markers_needs_its_layout_stated(layout, tmp_path):
     assert same_bits(only(tmp_path, f" {layout.upper()}\n"), layer.dequantise(torch.float))
     assert tensorweir("plan", tmp_path).returncode == 1
     assert as_json("plan", tmp_path, "--layout", layout, "--dtype", "bf16")["weights"] == 2 * 256**2
+
+
+@pytest.mark.parametrize("layout", ["comfy", "modelopt"])
+def test_mxfp8_without_markers_needs_its_layout_stated(layout, tmp_path):
+    layer = q.LAYOUTS[f"{layout} mxfp8"](WEIGHT)
+    layer.tensors.pop("comfy_quant", None)
+    with pytest.raises(CheckpointError, match=r'"a\.weight" is MXFP8.*`layout`'):
+        read(q.write_layers(tmp_path, layer.named("a")))
+    assert same_bits(only(tmp_path, layout), layer.dequantise(torch.float))
+
+
+@pytest.mark.parametrize("config", [None, {"quant_method": "fp8", "weight_block_size": [128, 128]}])
+def test_one_model_mixes_blocks_under_the_name_scale(config, tmp_path):
+    layers = {"a": q.transformers_fp8(WEIGHT, (1, 32), "ue8m0"), "b": q.transformers_fp4(WEIGHT)}
+    tensors = {"norm.weight": WEIGHT[0], "norm.scale": SCALE}
+    for name, layer in layers.items():
+        tensors[f"{name}.weight"], tensors[f"{name}.scale"] = layer.tensors.values()
+    tensors["b.weight"] = tensors["b.weight"].view(torch.float4_e2m1fn_x2)
+    found = read(q.write_layers(tmp_path, tensors | {"a.qscale_act": SCALE + 1}, config))
+    assert list(found) == ["a.weight", "b.weight", "norm.scale", "norm.weight"]
+    for name, layer in layers.items():
+        assert same_bits(found[f"{name}.weight"], layer.dequantise(torch.float))
 
 
 def test_mxfp4_under_plain_names_needs_its_layout_stated(tmp_path):
@@ -195,7 +221,8 @@ def test_a_mistyped_layout_lists_the_choices(layout, tmp_path):
 
 
 def gguf_file(folder, prepare=None, kind="Q8_0"):
-    tensors = {"half": np.ones((2, 3), np.float16), "w": (kind, q.gguf_blocks(kind, WEIGHT[:2]))}
+    blocks = np.zeros((2, 292), np.uint8) if kind == "Q8_K" else q.gguf_blocks(kind, WEIGHT[:2])
+    tensors = {"half": np.ones((2, 3), np.float16), "w": (kind, blocks)}
     return q.write_gguf(folder / "a.gguf", tensors, prepare=prepare)
 
 
@@ -226,8 +253,8 @@ def test_a_gguf_file_cut_anywhere_is_truncated(tmp_path):
 @pytest.mark.parametrize(
     ("prepare", "kind", "complaint"),
     [
-        (None, "TQ1_0", r'"w" has GGUF type 34 \(TQ1_0\)'),
-        (lambda w: w.add_uint16("split.count", 3), "Q8_0", "one of 3 parts"),
+        (None, "Q8_K", r'"w" has GGUF type 15 \(Q8_K\)'),
+        (lambda w: w.add_uint16("split.count", 3), "Q8_0", "part 1 of 3"),
         (lambda w: w.add_uint32("general.alignment", 24), "Q8_0", "alignment"),
         (lambda w: w.add_array("comfy.gguf.orig_shape.w", [3, 256]), "Q8_0", "no valid shape"),
     ],

@@ -1,4 +1,4 @@
-"""Each layout against its library: in the C kernels, and in PyTorch as a GPU widens it."""
+"""Each layout against its library: on the host, and in the simulated GPU's kernel."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from support import quantised as q
 from support.recipes import DTYPES, assert_same, read, recipes, widened
 
-from tensorweir import _core, _widen
+from tensorweir import _core
 from tensorweir._dtypes import name_of
+from tensorweir._runtime import widen
 
 
 def weight(rows=160, columns=768):
@@ -23,11 +24,6 @@ def with_every_code(name):
     if "nvfp4" in name:
         layer.tensors["weight_scale"].view(torch.uint8).view(-1)[256:512] = torch.arange(256)
     return layer
-
-
-@pytest.fixture(autouse=True)
-def _small_steps(monkeypatch):
-    monkeypatch.setattr(_widen, "STEP", 50_000)
 
 
 @pytest.mark.parametrize("name", q.LAYOUTS)
@@ -52,7 +48,7 @@ def test_layout_equals_its_library(name, tmp_path):
 @pytest.mark.parametrize("kind", q.GGUF_TYPES)
 def test_gguf_type_equals_gguf(kind, tmp_path):
     blocks = q.gguf_blocks(kind, weight())
-    blocks[:8] = np.random.default_rng(1).integers(256, size=blocks[:8].shape)
+    blocks[:80] = np.random.default_rng(1).integers(256, size=blocks[:80].shape)
     (recipe,) = recipes(q.write_gguf(tmp_path / "a.gguf", {"w": (kind, blocks)})).values()
     assert recipe.stored_bytes == blocks.nbytes
     for dtype in DTYPES:
@@ -134,7 +130,7 @@ def test_slices_transposes_joins_and_casts_compose(mixed, data):
 def test_only_smaller_forms_are_packed(tmp_path):
     tensors = {"half": weight().half(), "double": weight().double()}
     found = recipes(q.write_layers(tmp_path, tensors))
-    assert _widen.pack(found["half"]) is None
+    assert widen.pack(found["half"]) is None
     assert_same(widened(found["half"].cast("F32")), tensors["half"].float())
     for dtype in DTYPES:
         assert_same(read(found["double"].cast(name_of(dtype))), tensors["double"].to(dtype))

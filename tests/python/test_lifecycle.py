@@ -48,6 +48,12 @@ loader = torch.utils.data.DataLoader(
 )
 assert all(same_bits(item, expected) and same_bits(model(x), expected) for item in loader)
 """,
+    "kernels-in-many-threads": """
+torch.set_num_threads(4)
+x = torch.randn(256, 640)
+expected = seeded(Toy)(x)
+assert all(same_bits(model(x), expected) for _ in range(5))
+""",
     "exit-in-mid-pass": """
 def leave(*_):
     print("done")

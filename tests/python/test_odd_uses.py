@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.architectures import ARCHITECTURES, IDS, helios_parts
+from support.messages import warnings_logged
 from support.models import STREAMED, Toy, attached, is_streamed, on_meta, same_bits, seeded
 from torch import nn
 
@@ -114,7 +115,7 @@ def test_a_dtype_dict_serves_one_model_too(pipeline):
     dtype = {"default": torch.bfloat16, "vae": torch.float16}
     for name, wanted in ("vae", torch.float16), ("text_encoder", torch.bfloat16):
         assert tensorweir.load(pipeline, subfolder=name, dtype=dtype, **STREAMED).dtype == wanted
-    with pytest.warns(UserWarning, match="'vea', which is none of"):
+    with warnings_logged("'vea', which is none of"):
         tensorweir.load(pipeline, dtype={"vea": torch.float16}, **STREAMED)
 
 
@@ -178,7 +179,7 @@ def test_attach_sees_to_state_outside_the_parameters(tmp_path):
     stored = reference.state_dict()
     del stored["num_batches_tracked"]
     save_file(stored, tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match="frequencies is still on the meta device"):
+    with warnings_logged("frequencies is still on the meta device"):
         model = tensorweir.attach(on_meta(Unusual), tmp_path, **STREAMED)
     assert same_bits(model.state, X)
     assert same_bits(model(X), reference(X))
@@ -187,3 +188,36 @@ def test_attach_sees_to_state_outside_the_parameters(tmp_path):
 def test_an_unreachable_hub_is_not_a_missing_config(tmp_path):
     with pytest.raises(tensorweir.CheckpointError, match="the hub does not give it"):
         tensorweir.load("some/model", local_files_only=True, cache_dir=tmp_path)
+
+
+@pytest.mark.parametrize("beside", [{"loss": torch.tensor(0.4)}, {"model": {"width": 640}}])
+def test_weights_beside_a_loss_or_settings(beside, tmp_path):
+    torch.save({"model_state_dict": {"w": X}, **beside}, tmp_path / "last.pt")
+    assert list(dict(tensorweir.stream(tmp_path))) == ["w"]
+
+
+def test_a_built_module_whose_names_all_differ_is_refused(tmp_path):
+    save_file({"module.bias": X[0]}, tmp_path / "model.safetensors")
+    with pytest.raises(tensorweir.CheckpointError, match=r"module\.bias.*Pass a mapping"):
+        tensorweir.attach(nn.Linear(640, 640), tmp_path, **STREAMED)
+
+
+def test_new_shards_get_the_permissions_of_the_old(llama, tmp_path):
+    old = set(tmp_path.glob("*.safetensors"))
+    for path in old:
+        path.chmod(0o600)
+    tensorweir.load(tmp_path, **STREAMED).save_pretrained(tmp_path, max_shard_size="90KB")
+    new = set(tmp_path.glob("*.safetensors"))
+    assert new - old and {path.stat().st_mode & 0o777 for path in new} == {0o600}
+
+
+def test_a_package_over_the_models_own_file_leaves_it_whole(tmp_path):
+    reference, path = seeded(Toy), tmp_path / "model.pt"
+    torch.save(reference.state_dict(), path)
+    model = tensorweir.attach(on_meta(Toy), path, **STREAMED)
+    with torch.package.PackageExporter(path) as exporter:
+        exporter.extern("**")
+        exporter.save_pickle("model", "state", model.state_dict())
+    saved = torch.package.PackageImporter(path).load_pickle("model", "state")
+    assert all(same_bits(saved[name], each) for name, each in reference.state_dict().items())
+    assert same_bits(model(X), reference(X))

@@ -234,10 +234,11 @@ def test_copies_and_saved_files_are_independent(tmp_path):
 def test_a_file_lives_as_long_as_its_last_tensor(tmp_path):
     model = holding(a=torch.ones(4 * MIB), b=torch.ones(4 * MIB))
     kept = tensorweir.offload(model, spill_dir=tmp_path).a[:2]
-    assert len(spill_mappings(tmp_path)) == 2 and not os.listdir(tmp_path)
+    # A file has a second mapping, for the child of a fork.
+    assert len(spill_mappings(tmp_path)) == 4 and not os.listdir(tmp_path)
     del model
     gc.collect()
-    assert len(spill_mappings(tmp_path)) == 1 and kept.tolist() == [1, 1]
+    assert len(spill_mappings(tmp_path)) == 2 and kept.tolist() == [1, 1]
     del kept
     assert not spill_mappings(tmp_path)
 

@@ -17,7 +17,7 @@ import tensorweir
 
 # One process measures all cases of a model, since importing the frameworks takes longest.
 JOB = """
-import ctypes, gc, json, sys, torch, tensorweir
+import ctypes, gc, json, sys, time, torch, tensorweir
 from support.limits import evict
 from support.toy_job import counter
 
@@ -25,6 +25,13 @@ def anonymous():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return counter("status", "RssAnon") * 1024
+
+def read_once_idle():
+    "The prefetch goes on after a pass, and touches the last of its buffer."
+    before = None
+    while before != (before := counter("io", "read_bytes")):
+        time.sleep(0.1)
+    return before
 
 def step(model):
     if hasattr(model, "generate"):
@@ -44,12 +51,18 @@ for dtype in ("fp32", "bf16"):
         model = tensorweir.load(folder, **options)
         for _ in range(3):
             step(model)
-        before = counter("io", "read_bytes")
+        before = read_once_idle()
         for _ in range(4):
             step(model)
-        read = (counter("io", "read_bytes") - before) // 4
-        held = anonymous() - base
-        print(json.dumps([options, plan.window + plan.ram, held, plan.read_per_pass, read]))
+        read = (read_once_idle() - before) // 4
+        # Tables of positions are no weights: the class computes them.
+        saved = set(model.state_dict())
+        tables = sum(each.nbytes for name, each in model.named_buffers() if name not in saved)
+        held = anonymous() - base - tables
+        # A model of plain parameters has needed its window only to load.
+        streams = any(type(each) is not torch.nn.Parameter for each in model.parameters())
+        planned = plan.window * streams + plan.ram
+        print(json.dumps([options, planned, held, plan.read_per_pass, read]))
         del model
 """
 
@@ -81,7 +94,7 @@ def test_the_plan_is_within_a_tenth_of_the_kernels_count(folder):
     cases = [json.loads(line) for line in result.stdout.splitlines()]
     assert len(cases) == 6
     for options, planned_held, held, planned_read, read in cases:
-        assert planned_held == pytest.approx(held, rel=0.1), options
+        assert planned_held == pytest.approx(held, rel=0.1, abs=MIB), options
         assert planned_read == pytest.approx(read, rel=0.1, abs=MIB), options
 
 

@@ -41,29 +41,16 @@ def assert_same_model(model, reference):
         assert same_bits(model(IDS).logits, reference(IDS).logits)
 
 
-def compress(model, preset, folder, **saving):
-    """Saves as llm-compressor does, and leaves `model` with the library's dequantised weights."""
-    from compressed_tensors import ModelCompressor, quantization
-
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for module in model.modules():
-        if hasattr(module, "quantization_scheme"):
-            q.calibrate(module)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder, **saving)
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    reference = llama()
-    assert not reference.load_state_dict(model.state_dict(), strict=False).missing_keys
+def compress(preset, folder, **saving):
+    """Returns a model with the library's dequantised weights."""
+    reference, source = llama(), q.compress(llama(), preset, folder, **saving)
+    assert not reference.load_state_dict(source.state_dict(), strict=False).missing_keys
     return reference
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_BLOCK", "W8A8", "NVFP4", "MXFP4A16"])
 def test_sharded_folder_from_compressed_tensors(preset, tmp_path):
-    reference = compress(llama(), preset, tmp_path, max_shard_size="20KB")
+    reference = compress(preset, tmp_path, max_shard_size="20KB")
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(files.values())) > 4
     model, report = tensorweir.load(tmp_path, output_loading_info=True, **STREAMED)
@@ -73,17 +60,12 @@ def test_sharded_folder_from_compressed_tensors(preset, tmp_path):
     assert_same_model(model, reference)
 
 
-def test_other_compressed_formats_are_refused_by_name(tmp_path):
-    compress(llama(), "W4A16", tmp_path)
-    with pytest.raises(tensorweir.CheckpointError, match='format "pack-quantized"'):
-        tensorweir.load(tmp_path)
-
-
-def test_other_methods_are_refused_by_name(tmp_path):
+@pytest.mark.parametrize("method", ["awq", "gptq", "unheard-of"])
+def test_a_method_with_no_library_here_is_refused_by_name(method, tmp_path):
     model = llama()
-    model.config.quantization_config = {"quant_method": "awq", "bits": 4}
+    model.config.quantization_config = {"quant_method": method, "bits": 4}
     model.save_pretrained(tmp_path)
-    with pytest.raises(tensorweir.CheckpointError, match='method "awq"'):
+    with pytest.raises(tensorweir.CheckpointError, match=f'method "{method}".*cannot run here'):
         tensorweir.load(tmp_path)
 
 
@@ -172,7 +154,7 @@ def test_attach_and_stream(tmp_path):
 
 
 def test_convert_gives_a_plain_model(tmp_path):
-    reference = compress(llama(), "NVFP4", tmp_path / "in")
+    reference = compress("NVFP4", tmp_path / "in")
     command = [COMMAND, "convert", tmp_path / "in", tmp_path / "out", "--dtype", "bf16"]
     subprocess.run(command, check=True, capture_output=True)
     assert "quantization" not in (tmp_path / "out/config.json").read_text()

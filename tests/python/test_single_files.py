@@ -62,8 +62,8 @@ def assert_same_weights(model, reference):
 
 
 @torch.no_grad()
-def assert_same_wan(model, values, config, dtype=BF16):
-    reference = Wan.from_single_file(values, dtype=dtype, **config)
+def assert_same_wan(model, values, config, dtype=BF16, **more):
+    reference = Wan.from_single_file(values, dtype=dtype, **config, **more)
     assert is_streamed(model.blocks[1].ffn.net[2].weight)
     assert_same_weights(model, reference)
     inputs = noise(model, 1, 16, 1, 4, 4), torch.tensor([7]), noise(model, 1, 3, 256)
@@ -78,6 +78,8 @@ def assert_same_wan(model, values, config, dtype=BF16):
         ("comfy e4m3", torch.half),
         ("comfy int8 channel", torch.half),
         ("comfy nvfp4", BF16),
+        ("comfy mxfp8", BF16),
+        ("quanto int8", BF16),
     ],
 )
 def test_wan(layout, dtype, config, tmp_path):
@@ -113,6 +115,11 @@ def test_wan_in_gguf_with_any_form_of_config(config, tmp_path):
         stored[name] = "Q5_1", q.gguf_blocks("Q5_1", values[name].view(-1, 256))
         values[name] = q.gguf_values(*stored[name]).view(shape)
 
+    for name in [name for name in values if "modulation" in name]:  # as llama-quantize leaves it
+        stored[name] = stored[name][0]
+    name = "model.diffusion_model.patch_embedding.weight"
+    stored[name] = values[name].flatten(0, 1).numpy()
+
     def add_shapes(writer):
         for name, shape in shapes.items():
             writer.add_array(f"comfy.gguf.orig_shape.{name}", shape)
@@ -124,7 +131,8 @@ def test_wan_in_gguf_with_any_form_of_config(config, tmp_path):
         model = tensorweir.load(
             file, Wan, config=given, quantization_config=as_diffusers_asks, **STREAMED
         )
-        assert_same_wan(model, dict(values), config)
+        assert model.scale_shift_table.dtype == torch.float
+        assert_same_wan(model, dict(values), config, quantization_config=as_diffusers_asks)
     report = tensorweir.plan(file, dtype=BF16, host_mode="stream", **config)
     assert report.read_per_pass <= file.stat().st_size
 

@@ -84,7 +84,8 @@ def test_a_limit_below_the_floor_is_refused_before_any_read(tmp_path):
         result = group.run([sys.executable, "-c", code, path])
     message = result.stderr.splitlines()[-1]
     assert message.startswith("tensorweir.BudgetError")
-    assert all(words in message for words in ("needs 1.00 GiB", "560 MiB", group.path.name))
+    assert all(words in message for words in ("needs 1.00 GiB", "560 MiB", "of the cgroup"))
+    assert group.path.name not in message
 
 
 def test_the_cache_gives_way_to_a_neighbour_and_comes_back(toy):

@@ -111,7 +111,7 @@ def test_an_edit_that_cannot_persist_raises(tmp_path):
     with pytest.raises(ValueError, match="read-only"):
         weight.numpy()[0] = 1
     with pytest.raises(tensorweir.Error, match="in place"):
-        weight.t_()
+        weight.set_()
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         torch.zeros(640, 640).data = weight
     assert agree(pair)

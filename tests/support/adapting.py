@@ -67,6 +67,9 @@ def toy_steps(model):
         adapted.unmerge_adapter()
         yield "unmerged", adapted(x)
         adapted.unload()
+        for block in model.blocks:
+            block.weight.mul_(0.5)
+        yield "edited", model(x)
 
 
 def run_toy(folder):
@@ -79,7 +82,7 @@ def run_toy(folder):
     for name, result in toy_steps(model):
         results[name] = jobs.digest(result)
         results[f"spilled when {name}"] = tensorweir.stats(model).bytes_written
-    # The merged model's spill files fill the room by now, and must give way to a second model.
+    # The edited model's spill files fill the room by now, and must give way to a second model.
     model = tensorweir.attach(on_meta(ranks_job.build), folder / "toy.safetensors", device="cpu")
     saved = load_file(folder / "saved.safetensors")
     model.load_state_dict({name: saved[reversed_name(name)] for name in saved})
@@ -98,12 +101,22 @@ def with_lora_file(model, path):
     return model
 
 
+def video_steps(model):
+    yield run_wan(model)
+    model.fuse_lora()
+    model.unload_lora()
+    model.fuse_qkv_projections()
+    yield run_wan(model)
+
+
 def run_video(folder):
     cls = diffusers.WanTransformer3DModel
-    model = tensorweir.load(folder / "int8", cls, dtype=torch.float16, device="cpu")
+    model = tensorweir.load(
+        folder / "int8", cls, dtype=torch.float16, device="cpu", spill_dir=False
+    )
     with_lora_file(model, folder / "lora.safetensors")
     with torch.no_grad():
-        digests = [jobs.digest(run_wan(model)) for _ in range(2)]
+        digests = [jobs.digest(result) for result in video_steps(model)]
     return {"digests": digests} | vars(tensorweir.stats(model))
 
 

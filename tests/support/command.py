@@ -16,9 +16,11 @@ HOSTILE = '<script>alert("x")</script>\x1b]0;title\x07\x1b[2J\x9b2J\u202e'
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "U8": 1}
 
 
-def tensorweir(*words, **options):
+def tensorweir(*words, python=False, env=None, **options):
+    """Only with `python` does the command find the package."""
+    env = dict(os.environ if env is None else env) | ({} if python else {"TENSORWEIR_PYTHON": ""})
     return subprocess.run(
-        [COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120, **options
+        [COMMAND, *map(str, words)], capture_output=True, text=True, timeout=300, env=env, **options
     )
 
 

@@ -19,6 +19,10 @@ def _settings(architecture, config, writer):
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(10000.0)
     heads = config.num_key_value_heads
+    if architecture == "llama":
+        writer.add_rope_dimension_count(config.head_dim)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
     if architecture == "lfm2":
         heads = [0 if kind == "conv" else heads for kind in config.layer_types]
         writer.add_shortconv_l_cache(config.conv_L_cache)
@@ -54,12 +58,17 @@ def _stored(architecture, model):
 
 
 @torch.no_grad()
-def write_model(path, architecture, model, kind):
-    tensors = {}
+def write_model(
+    path, architecture, model, kind, extra=None, prepare=lambda writer: None, **options
+):
+    tensors = dict(extra or {})
     for name, tensor in _stored(architecture, model):
         tensor = tensor.detach().contiguous()
-        quantised = tensor.dim() > 1 and tensor.shape[-1] % 32 == 0
+        quantised = kind and tensor.dim() > 1 and tensor.shape[-1] % 32 == 0
         tensors[name] = (kind, gguf_blocks(kind, tensor)) if quantised else tensor.numpy()
-    return write_gguf(
-        path, tensors, architecture, lambda writer: _settings(architecture, model.config, writer)
-    )
+
+    def settings(writer):
+        _settings(architecture, model.config, writer)
+        prepare(writer)
+
+    return write_gguf(path, tensors, architecture, settings, **options)

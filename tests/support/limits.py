@@ -173,7 +173,9 @@ class Cgroup:
     def start(self, argv: Sequence[StrPath], **options: Any) -> subprocess.Popen[Any]:
         """Starts a process in the cgroup. `options` go to Popen."""
         # A shell joins the cgroup, since preexec_fn is unsafe in a process with threads.
-        join = ["/bin/sh", "-c", 'echo $$ > "$0" && exec "$@"', self.path / "cgroup.procs"]
+        # Python's bytecode would count among the bytes written.
+        script = 'echo $$ > "$0" && export PYTHONDONTWRITEBYTECODE=1 && exec "$@"'
+        join = ["/bin/sh", "-c", script, self.path / "cgroup.procs"]
         self._started.append(subprocess.Popen([*join, *argv], **options))
         return self._started[-1]
 

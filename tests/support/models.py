@@ -1,11 +1,14 @@
 """Small seeded models for tests, and ways to compare a streamed one with its reference."""
 
+import contextlib
+import os
+
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
 import tensorweir
-from tensorweir._tensor import StreamedTensor
+from tensorweir._weights.tensor import StreamedTensor
 
 # Nothing is kept but the smallest few percent of the weights.
 STREAMED = {"host_mode": "stream", "host_budget": "64MiB", "device": "cpu"}
@@ -54,3 +57,10 @@ def same_bits(a, b):
         return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
 
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(raw(a), raw(b))
+
+
+def open_files():
+    """The engine's threads open and close some meanwhile."""
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(f"/proc/self/fd/{fd}")

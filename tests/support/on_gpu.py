@@ -3,7 +3,8 @@
 import functools
 
 import torch
-from support.models import Toy, attached, same_bits
+from safetensors.torch import save_file
+from support.models import STREAMED, Toy, on_meta, same_bits, seeded
 
 import tensorweir
 
@@ -16,18 +17,25 @@ SLACK = 2 * MIB  # activations, and the rounding of PyTorch's allocator
 build = functools.partial(Toy, WIDTH, DEPTH)
 
 
-def toy_on(gpu, folder, build=build, **options):
-    """The reference whole on the GPU, and the same streamed, with a slow kernel before each use."""
-    defaults = {"device": "cuda", "device_budget": 6 * BLOCK}
-    reference, model = attached(build, folder, **(defaults | options))
+def toy_on(gpu, folder, build=build, free=None, **options):
+    """The reference whole on the GPU, and the same streamed, with a slow kernel before each use.
+
+    With `free`, that much of the GPU is left beside the reference."""
+    reference, path = seeded(build), folder / "model.safetensors"
+    save_file({name: each.clone() for name, each in reference.state_dict().items()}, path)
+    reference.to(gpu.device)
+    if free is not None:
+        gpu.leave_free(free)
+    defaults = STREAMED | {"device": "cuda", "device_budget": 6 * BLOCK}
+    model = tensorweir.attach(on_meta(build), path, **(defaults | options))
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda *_: gpu.delay())
-    return reference.to(gpu.plain), model
+    return reference, model
 
 
 def inputs(gpu, dtype=torch.float32):
-    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(1)).to(gpu.plain, dtype)
+    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(1)).to(gpu.device, dtype)
 
 
 def agree(gpu, reference, model, dtype=torch.float32, **keywords):

@@ -89,6 +89,28 @@ def modelopt_mxfp4(weight):
     )
 
 
+def modelopt_mxfp8(weight):
+    packed, scale = modelopt_tensors().MXFP8QTensor.quantize(weight)
+    return Quantised(
+        {"weight": packed._quantized_data, "weight_scale": scale},
+        lambda dtype: packed.dequantize(dtype, scale=scale),
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+    )
+
+
+def quanto(kind, weight, scale_dtype=torch.bfloat16, axis=0):
+    from optimum import quanto
+
+    weight, kind = weight.to(scale_dtype), quanto.qtypes[kind]
+    packed = quanto.quantize_weight(
+        weight, kind, axis, quanto.AbsmaxOptimizer()(weight, kind, axis)
+    )
+    stored = {}
+    packed.save_to_state_dict(stored, "weight.", keep_vars=False)
+    stored |= {"input_scale": torch.ones(()), "output_scale": torch.ones(())}
+    return Quantised(stored, lambda dtype: packed.dequantize().to(dtype))
+
+
 def calibrate(module):
     """Sets the scales of a layer that compressed-tensors has prepared, from its weight's range."""
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -184,6 +206,12 @@ def transformers_fp4(weight):
     )
 
 
+def renamed(build, scale, weight):
+    layer = build(weight)
+    layer.tensors[scale] = layer.tensors.pop("weight_scale_inv")
+    return layer
+
+
 def unscaled(dtype, weight):
     codes = weight.to(dtype)
     return Quantised({"weight": codes}, codes.to)
@@ -200,12 +228,14 @@ LAYOUTS = {
     "comfy int8 channel": partial(_COMFY_INT8, per_channel=True),
     "comfy convrot": comfy_convrot,
     "comfy nvfp4": partial(comfy, "TensorCoreNVFP4Layout", {"format": "nvfp4"}),
+    "comfy mxfp8": partial(comfy, "TensorCoreMXFP8Layout", {"format": "mxfp8"}),
     "modelopt fp8 tensor": partial(modelopt, "FP8"),
     "modelopt fp8 channel": partial(modelopt, "FP8", axis=0),
     "modelopt fp8 block": partial(modelopt, "FP8", blocks={-1: 128, -2: 128}),
     "modelopt int8 channel": partial(modelopt, "INT8", axis=0),
     "modelopt nvfp4": modelopt_nvfp4,
     "modelopt mxfp4": modelopt_mxfp4,
+    "modelopt mxfp8": modelopt_mxfp8,
     "compressed fp8 tensor": partial(compressed, preset="FP8"),
     "compressed fp8 channel": partial(compressed, preset="FP8_DYNAMIC", scale_dtype=torch.half),
     "compressed fp8 block": partial(
@@ -217,8 +247,17 @@ LAYOUTS = {
     ),
     "compressed nvfp4": partial(compressed, preset="NVFP4"),
     "compressed mxfp4": partial(compressed, preset="MXFP4A16"),
+    "compressed mxfp8": partial(compressed, preset="MXFP8"),
+    "quanto int8": partial(quanto, "qint8"),
+    "quanto int8 columns": partial(quanto, "qint8", scale_dtype=torch.float, axis=-1),
+    "quanto fp8": partial(quanto, "qfloat8_e4m3fn", scale_dtype=torch.half),
     "transformers fp8 block": transformers_fp8,
     "transformers fp8 e8m0": partial(transformers_fp8, scale_fmt="ue8m0"),
+    "transformers fp8 scale": partial(
+        renamed, partial(transformers_fp8, scale_fmt="ue8m0"), "scale"
+    ),
+    "transformers fp8 qscale": partial(renamed, transformers_fp8, "qscale_weight"),
+    "transformers fp4 scale": partial(renamed, transformers_fp4, "scale"),
     "transformers fp4": transformers_fp4,
     "transformers mxfp4": transformers_mxfp4,
 }
@@ -232,33 +271,39 @@ def write_layers(folder, tensors, config=None, metadata=None):
     return folder
 
 
-GGUF_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()  # noqa: SIM905
+GGUF_TYPES = [
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+    *("TQ1_0", "TQ2_0", "MXFP4", "NVFP4"),
+]
 
 
 def gguf_blocks(kind, weight):
-    """gguf's own quantisation where it has one, else random bytes, which are valid blocks."""
+    """gguf's own quantisation where it has one, else blocks that llama.cpp wrote, repeated."""
     import gguf
+
+    from .llama_cpp import blocks_of
 
     kind = gguf.GGMLQuantizationType[kind]
     try:
         return gguf.quantize(weight.float().numpy(), kind)
     except NotImplementedError:
         shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
-        return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+        return np.resize(blocks_of(kind.name), shape)
 
 
 def gguf_values(kind, blocks):
     import gguf
 
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         return torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]))
 
 
-def write_gguf(path, tensors, architecture="test", prepare=None):
+def write_gguf(path, tensors, architecture="test", prepare=None, **options):
     """`tensors` maps names to arrays, or to pairs of a block type and its bytes."""
     import gguf
 
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     if prepare:
         prepare(writer)
     for name, each in tensors.items():
@@ -283,3 +328,21 @@ def quantise_linears(tensors, layout, dtype, chosen=lambda name: True):
         else:
             stored[name] = values[name] = tensor.clone()
     return stored, values, config
+
+
+def compress(model, preset, folder, **saving):
+    """Saves as llm-compressor does, and leaves `model` with the library's dequantised weights."""
+    from compressed_tensors import ModelCompressor, quantization
+
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for module in model.modules():
+        if hasattr(module, "quantization_scheme"):
+            calibrate(module)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, **saving)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return model

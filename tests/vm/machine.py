@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def _add_systemd(root):
     (root / "init").symlink_to("/lib/systemd/systemd")
 
 
-def _build_image(root, cases, systemd):
+def _build_image(root, cases, systemd, programs):
     busybox = _needed("busybox", shutil.which("busybox"))
     _copy(root, busybox, "bin/busybox")
     for name in subprocess.check_output([busybox, "--list"], text=True).split():
@@ -81,9 +82,9 @@ def _build_image(root, cases, systemd):
             (root / "bin" / name).symlink_to("busybox")
     for name in ("proc", "sys", "dev", "run", "tmp"):
         (root / name).mkdir()
-    command = os.path.realpath(COMMAND)
-    _add_program(root, command)
-    (root / "bin/tensorweir").symlink_to(command)
+    for program in map(Path, (COMMAND, *programs)):
+        _add_program(root, program.resolve())
+        (root / "bin" / program.name).symlink_to(program.resolve())
     _add_program(root, "/usr/bin/unshare")
     _write(root, "bin/hog", HOG)
     _write(root, "etc/passwd", "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n")
@@ -103,12 +104,29 @@ def _build_image(root, cases, systemd):
     subprocess.run(pack, shell=True, cwd=root, check=True, capture_output=True)
 
 
-def run_cases(folder: Path, cases: dict[str, str], systemd: bool = False) -> dict[str, Outcome]:
-    """Runs the scripts in order, as root, in one boot."""
-    kernel = _needed("a kernel", os.environ.get("TENSORWEIR_VM_KERNEL"))
+def _make_disk(folder, files):
+    """qemu's words for an NVMe disk, whose driver Debian's cloud kernels have built in."""
+    subprocess.run(["mkfs.ext4", "-q", "-b4096", "-d", files, folder / "disk", "256M"], check=True)
+    return ["-drive", "file=disk,format=raw,if=none,id=d", "-device", "nvme,drive=d,serial=1"]
+
+
+def run_cases(
+    folder: Path,
+    cases: dict[str, str],
+    systemd: bool = False,
+    kernel: str = "TENSORWEIR_VM_KERNEL",
+    programs: Sequence[Path] = (),
+    disk: Path | None = None,
+) -> dict[str, Outcome]:
+    """Runs the scripts in order, as root, in one boot.
+
+    `kernel` is the variable that holds the kernel's path. The files in `disk` are on /dev/nvme0n1.
+    """
+    kernel = _needed("a kernel", os.environ.get(kernel))
     qemu = _needed("qemu", shutil.which("qemu-system-x86_64"))
-    _build_image(folder / "root", cases, systemd)
+    _build_image(folder / "root", cases, systemd, programs)
     machine = f"-m {MACHINE_MIB} -accel tcg -nodefaults -display none -no-reboot".split()
+    machine += _make_disk(folder, disk) if disk else []
     ports = ["-serial", "file:console", "-serial", "file:output"]
     boot = "console=ttyS0 panic=-1 transparent_hugepage=never systemd.unit=cases.service"
     subprocess.run(
@@ -122,4 +140,5 @@ def run_cases(folder: Path, cases: dict[str, str], systemd: bool = False) -> dic
     assert len(found) == len(cases), (folder / "console").read_text()[-3000:] + output
     shutil.rmtree(folder / "root")
     (folder / "image").unlink()
+    (folder / "disk").unlink(missing_ok=True)
     return {name: Outcome(int(status), text) for name, text, status in found}

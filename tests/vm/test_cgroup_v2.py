@@ -93,7 +93,7 @@ def test_limit_outside_the_container(bare):
 
 
 def test_stall_at_memory_high(bare):
-    limit = "at the 32.0 MiB limit, set by memory.high of the cgroup /sys/fs/cgroup/slow"
+    limit = "at the 32.0 MiB limit, set by memory.high of the cgroup"
     check(bare["high"], 143, f"warning: stalling {limit}", f"stalled +for .* {limit}")
     assert "out of memory" not in bare["high"].output
     check(bare["high_untouched"], 0)
