@@ -1,4 +1,4 @@
-"""Runs the benchmarks, from the root of the checkout. It needs about 15 GB of disk in build/."""
+"""Runs the benchmarks, from the root of the checkout. It needs about 25 GB of disk in build/."""
 
 import argparse
 import importlib
@@ -8,12 +8,12 @@ import sys
 
 from bench.runs import FOLDER
 
-ROUNDED = ("passes", "survival", "scale")
-SCRIPTS = ("stream", "kernels", "quantised", "plan")
+ROUNDED = ("targets", "passes", "survival", "scale", "experts")
+SCRIPTS = ("overhead", "stream", "kernels", "quantised", "plan", "edits", "expert_rules")
 
 parser = argparse.ArgumentParser("python -m bench", description=__doc__)
 parser.add_argument(
-    "suites", nargs="*", help=f"any of {', '.join(ROUNDED + SCRIPTS)}; all by default"
+    "suites", nargs="*", help=f"any of {', '.join(ROUNDED + SCRIPTS)}; by default all but the first"
 )
 parser.add_argument("--rounds", type=int, default=3, help="how often each tool takes its turn")
 parser.add_argument("--keep", action="store_true", help="keep the checkpoints for the next run")
@@ -24,7 +24,7 @@ sys.path.append("tests")
 FOLDER.mkdir(parents=True, exist_ok=True)
 right = True
 try:
-    for suite in arguments.suites or ROUNDED + SCRIPTS:
+    for suite in arguments.suites or ROUNDED[1:] + SCRIPTS:
         print(f"\n## {suite}", flush=True)
         if suite in ROUNDED:
             right &= importlib.import_module(f"bench.{suite}").main(arguments.rounds)

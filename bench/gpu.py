@@ -1,6 +1,6 @@
-"""Times a generated model on a GPU: tensorweir beside the usual ways, and the physical limits.
+"""Times models with random weights on a GPU: tensorweir beside the usual ways, and the limits.
 
-Each way runs in a process of its own. docs/gpu.md explains the columns.
+Each way runs in a process of its own. docs/performance.md explains the columns.
 """
 
 import argparse
@@ -16,157 +16,156 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.nn import functional
 
 import tensorweir
 from bench.disk import direct_rate
+from bench.gpu_models import SUBJECTS, Blocks, Pass, Subject
 from tests.support.limits import evict
 
-DTYPE = torch.bfloat16
-HEAD = 128
+TARGET = 1.05
 PASSES = 3
-DEADLINE_SECONDS = 420
+WARM_PASSES = 2  # the second is the first in which tensorweir knows the order
 
+WHOLE, MOVED, REPEATED = "all on the GPU", "loaded, then moved", "compute alone"
+RESIDENT, MMAP = "tensorweir, resident", "tensorweir, mmap"
+HALF, FROM_DISK = "tensorweir, half resident", "tensorweir, from disk"
 OURS: dict[str, dict[str, Any]] = {
-    "tensorweir, mmap": {"host_mode": "mmap", "resident": 0},
+    RESIDENT: {},
+    MMAP: {"host_mode": "mmap", "resident": 0},
     "tensorweir, pinned": {"host_mode": "pinned", "resident": 0},
-    "tensorweir, from disk": {"host_mode": "stream", "resident": 0},
-    "tensorweir, half resident": {"host_mode": "mmap"},
+    FROM_DISK: {"host_mode": "stream", "resident": 0},
+    HALF: {"host_mode": "mmap"},
 }
 GROUPS = "group offload, streams"
+GROUP_OFFLOADS: dict[str, dict[str, Any]] = {
+    GROUPS: {"num_blocks_per_group": 1},
+    "group offload, leaves": {"offload_type": "leaf_level"},
+    "group offload, lean": {"num_blocks_per_group": 1, "low_cpu_mem_usage": True},
+}
+
+Result = dict[str, Any]
 
 
-class Block(nn.Module):
-    """With a width of 5120, about one block of a 14B video transformer."""
+class Gpu(NamedTuple):
+    name: str
+    device: torch.device
+    finish: Callable[[], None]
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
-        self.up, self.down = nn.Linear(width, width * 27 // 10), nn.Linear(width * 27 // 10, width)
+    @property
+    def is_real(self) -> bool:
+        return self.device.type == "cuda"
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        h = functional.layer_norm(x, x.shape[-1:])
-        heads = (f(h).unflatten(-1, (-1, HEAD)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        x = x + self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(functional.layer_norm(x, x.shape[-1:]))))
-
-
-class Model(nn.Module):
-    def __init__(self, width: int, depth: int) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for block in self.blocks:
-            x = block(x)
-        return x
+    def timed(self, work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+        start = time.perf_counter()
+        result = work(*arguments)
+        self.finish()
+        return time.perf_counter() - start, result
 
 
-class Bench:
-    def __init__(self, settings: argparse.Namespace) -> None:
-        self.settings = settings
-        self.folder = Path(settings.folder)
-        self.real = not settings.simulate
-        self.device = torch.device("cuda" if self.real else "cpu")
-        self.bytes = sum(weight.nbytes for weight in self.empty().parameters())
+@contextlib.contextmanager
+def chosen_gpu(simulate: bool) -> Iterator[Gpu]:
+    if not simulate:
+        yield Gpu(torch.cuda.get_device_name(), torch.device("cuda", 0), torch.cuda.synchronize)
+        return
+    from tests.support.simulated import SimulatedGpu
 
-    def empty(self) -> Model:
-        with torch.device("meta"):
-            return Model(self.settings.width, self.settings.depth).to(DTYPE).requires_grad_(False)
+    with SimulatedGpu(memory=4 << 30) as gpu:
+        yield Gpu("THE SIMULATED GPU: no figure below is a GPU's", gpu.device, gpu.synchronize)
 
-    def block(self) -> Block:
-        with self.device:
-            return Block(self.settings.width).to(DTYPE).requires_grad_(False)
 
-    def shards(self) -> list[Path]:
-        return sorted(self.folder.glob("*.safetensors"))
+def options_of(way: str) -> dict[str, Any] | None:
+    """For tensorweir, from a name or from text such as resident=0,host_mode=mmap."""
+    if "=" not in way:
+        return OURS.get(way)
+    pairs = (each.split("=", 1) for each in way.split(","))
+    return {key: int(value) if value.isdigit() else value for key, value in pairs}
 
-    def finish(self) -> None:
-        if self.real:
-            torch.cuda.synchronize()
 
-    def generate(self) -> dict[str, Any]:
-        torch.manual_seed(0)
-        index = {}
-        for number in range(self.settings.depth):
-            name = f"model-{number + 1:05}-of-{self.settings.depth:05}.safetensors"
-            state = self.block().state_dict(prefix=f"blocks.{number}.")
-            save_file(state, self.folder / name)
-            index.update(dict.fromkeys(state, name))
-        (self.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-        return {}
+def build(subject: Subject, gpu: Gpu, way: str) -> nn.Module:
+    if (options := options_of(way)) is not None:
+        budget = {"device_budget": subject.bytes() // 2} if way == HALF else {}
+        return subject.ours(**options, **budget)
+    if way == REPEATED and isinstance(subject, Blocks):
+        return subject.one_block_repeated()
+    if way == WHOLE:
+        return subject.usual(gpu.device)
+    model = subject.usual(torch.device("cpu"))
+    if way == MOVED:
+        return model.to(gpu.device)
+    if way in GROUP_OFFLOADS:
+        from diffusers.hooks import apply_group_offloading
 
-    def loaded(self, device: torch.device | str) -> Model:
-        model = self.empty()
-        for shard in self.shards():
-            model.load_state_dict(load_file(shard, str(device)), strict=False, assign=True)
+        streams = {"use_stream": gpu.is_real, "record_stream": gpu.is_real}
+        apply_group_offloading(model, gpu.device, **GROUP_OFFLOADS[way], **streams)
         return model
+    if way != "accelerate":
+        sys.exit(f"no way is called {way!r}")
+    import accelerate
 
-    def build(self, way: str) -> Model:
-        if way in OURS:
-            budget = None if "resident" in OURS[way] else self.bytes // 2
-            options = {"device": "cuda", "device_budget": budget, **OURS[way]}
-            return tensorweir.attach(self.empty(), self.folder, **options)
-        if way == "compute alone":  # one block again and again, so that any GPU holds it
-            model = self.empty()
-            model.blocks = nn.ModuleList([self.block()] * self.settings.depth)
-            return model
-        if way == "all on the GPU":
-            return self.loaded(self.device)
-        model = self.loaded("cpu")
-        if way == GROUPS:
-            from diffusers.hooks import apply_group_offloading
+    return accelerate.cpu_offload(model, gpu.device)
 
-            streams = {"use_stream": self.real, "record_stream": self.real}
-            apply_group_offloading(model, self.device, num_blocks_per_group=1, **streams)
-            return model
-        import accelerate
 
-        return accelerate.cpu_offload(model, self.device)
+def time_passes(gpu: Gpu, model: nn.Module, one_pass: Pass, is_ours: bool) -> Result:
+    """Nothing comes between two passes, since reading ahead would go on for free."""
+    passes = [gpu.timed(one_pass, model, number) for number in range(WARM_PASSES)]
+    before = tensorweir.stats(model) if is_ours else None
+    passes += [gpu.timed(one_pass, model, WARM_PASSES + number) for number in range(PASSES)]
+    seconds, outputs = zip(*passes, strict=True)
+    result = {"first": seconds[0], "seconds": statistics.median(seconds[WARM_PASSES:])}
+    if before is not None:
+        after = tensorweir.stats(model)
+        for key in ("bytes_copied", "bytes_read", "stall_seconds"):
+            result[key] = (getattr(after, key) - getattr(before, key)) / PASSES
+    values = torch.stack([each.cpu() for each in outputs])
+    if not (values.isfinite().all() and values.float().std() > 0):
+        sys.exit("the output shows nothing of the weights")
+    return result | {"bits": hashlib.sha256(values.view(torch.uint8).numpy()).hexdigest()}
 
-    def timed(self, work: Callable[[], object]) -> float:
-        seconds = []
-        for _ in range(1 + PASSES):
-            start = time.perf_counter()
-            work()
-            self.finish()
-            seconds.append(time.perf_counter() - start)
-        return statistics.median(seconds[1:])
 
-    def copy_alone(self) -> dict[str, Any]:
-        size = min(self.bytes, 256 << 20)
-        source = torch.zeros(size, dtype=torch.uint8, pin_memory=self.real)
-        to, count = torch.empty_like(source, device=self.device), self.bytes // size
-        seconds = self.timed(lambda: [to.copy_(source, non_blocking=True) for _ in range(count)])
-        return {"seconds": seconds * self.bytes / (size * count)}
+def run(subject: Subject, gpu: Gpu, way: str) -> Result:
+    # The libraries' own memory and time are no part of a way's.
+    subject.noise(64, 64) @ subject.noise(64, 64)
+    getattr(subject, "cls", None)
+    if way in GROUP_OFFLOADS or way == "accelerate":
+        importlib.import_module("accelerate" if way == "accelerate" else "diffusers.hooks")
+    inputs = {tokens: subject.one_pass(tokens) for tokens in subject.tokens}
+    is_ours = options_of(way) is not None
+    evict(subject.folder)
+    with host_peak() as host, torch.no_grad():
+        load, model = gpu.timed(build, subject, gpu, way)
+        passes = {key: time_passes(gpu, model, each, is_ours) for key, each in inputs.items()}
+    result = {"load": load, "host": host[0], "passes": passes}
+    if gpu.is_real:
+        result["device"] = torch.cuda.max_memory_allocated()
+        result["pinned"] = torch.cuda.host_memory_stats().get("allocated_bytes.peak")
+    if is_ours:
+        result["pinned"] = tensorweir.stats(model).pinned
+    return result
 
-    def disk_alone(self) -> dict[str, Any]:
-        evict(self.folder)
-        return {"seconds": sum(path.stat().st_size / direct_rate(path) for path in self.shards())}
 
-    def run(self, way: str) -> dict[str, Any]:
-        seeded = torch.Generator().manual_seed(1)
-        x = torch.randn(1, self.settings.tokens, self.settings.width, generator=seeded)
-        x = x.to(self.device, DTYPE)
-        self.block()(x)  # so that the libraries' own memory is in the base
-        if self.real:
-            torch.cuda.reset_peak_memory_stats()
-        with host_peak() as host, torch.no_grad():
-            model = self.build(way)
-            seconds = self.timed(lambda: model(x))
-            output = model(x).cpu().view(torch.uint8).numpy()
-        result = {"seconds": seconds, "host": host[0], "bits": hashlib.sha256(output).hexdigest()}
-        if self.real:
-            result["device"] = torch.cuda.max_memory_allocated()
-            result["pinned"] = torch.cuda.host_memory_stats().get("allocated_bytes.peak")
-        if way in OURS:
-            result["pinned"] = tensorweir.stats(model).pinned
-        return result
+def bus_rate(gpu: Gpu) -> float:
+    """Bytes a second, from pinned memory."""
+    source = torch.zeros(256 << 20, dtype=torch.uint8, pin_memory=gpu.is_real)
+    to = torch.empty_like(source, device=gpu.device)
+
+    def copy() -> None:
+        for _ in range(4):
+            to.copy_(source, non_blocking=True)
+
+    return 4 * source.nbytes / min(gpu.timed(copy)[0] for _ in range(PASSES))
+
+
+def prepare(subject: Subject, gpu: Gpu) -> Result:
+    torch.manual_seed(0)
+    subject.write()
+    evict(subject.folder)
+    disk = sum(path.stat().st_size / direct_rate(path) for path in subject.shards())
+    size = subject.bytes()
+    return {"gpu": gpu.name, "bytes": size, "disk": size / disk, "bus": bus_rate(gpu)}
 
 
 def unreclaimable() -> int | None:
@@ -198,87 +197,132 @@ def host_peak() -> Iterator[list[int | None]]:
 
 
 def work(settings: argparse.Namespace) -> None:
-    bench = Bench(settings)
-    steps = {"generate": bench.generate, "copy alone": bench.copy_alone}
-    steps["disk alone"] = bench.disk_alone
-    with contextlib.ExitStack() as stack:
-        if settings.simulate:
-            from tests.support.simulated import SimulatedGpu
-
-            stack.enter_context(SimulatedGpu(off_host=True))
-        result = steps[settings.way]() if settings.way in steps else bench.run(settings.way)
-    print(json.dumps(result))
+    with chosen_gpu(settings.simulate) as gpu:
+        subject = SUBJECTS[settings.model[0]](settings, gpu.device)
+        way = settings.way
+        print(json.dumps(prepare(subject, gpu) if way == "prepare" else run(subject, gpu, way)))
 
 
-def in_process(way: str, folder: str, deadline: float) -> dict[str, Any]:
-    command = [sys.executable, "-m", "bench.gpu", *sys.argv[1:], "--folder", folder, "--way", way]
+def in_process(name: str, way: str, folder: str, deadline: float) -> Result:
+    command = [sys.executable, "-m", "bench.gpu", *sys.argv[1:]]
+    command += ["--model", name, "--folder", folder, "--way", way]
     try:
         left = max(deadline - time.monotonic(), 0)
         done = subprocess.run(command, capture_output=True, text=True, timeout=left)
     except subprocess.TimeoutExpired:
-        return {"failure": "not done when the benchmark's time was up"}
+        return {"failure": "not done when this model's time was up"}
     if done.returncode:
         return {"failure": f"exit {done.returncode}: {done.stderr.strip()[-300:]}"}
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def row(way: str, result: dict[str, Any], expected: str | None) -> str:
+def usual_ways(name: str) -> list[str]:
+    kind = SUBJECTS[name]
+    peers = [GROUPS] * bool(importlib.util.find_spec("diffusers")) + ["accelerate"]
+    if kind.package == "diffusers":
+        peers += list(GROUP_OFFLOADS)[1:]
+    peers = [*peers, MOVED] if kind.has_offload_peers else []
+    return [WHOLE, *[REPEATED] * (kind is Blocks), *OURS, *peers]
+
+
+HEADING = (
+    f"{'':26}{'tokens':>7}{'load s':>8}{'first s':>9}{'s a pass':>10}{'stall s':>9}"
+    f"{'copied MiB':>12}{'host MiB':>10}{'pinned MiB':>12}{'device MiB':>12}  bits"
+)
+
+
+def rows(way: str, result: Result, whole: Result) -> Iterator[str]:
+    def mib(size: float | None, width: int) -> str:
+        return f"{'-' if size is None else int(size) >> 20:>{width}}"
+
     if "failure" in result:
-        return f"{way:26} {result['failure']}"
-    sizes = (result.get(key) for key in ("host", "pinned", "device"))
-    cells = "".join(f"{'-' if size is None else size >> 20:>12}" for size in sizes)
-    compared = expected and "bits" in result and not way.endswith("alone")
-    bits = ("same" if result["bits"] == expected else "DIFFER") if compared else "-"
-    return f"{way:26}{result['seconds']:10.3f}{cells}  {bits}"
+        yield f"{way:26} {result['failure']}"
+    for tokens, each in result.get("passes", {}).items():
+        bits = "-"
+        if "passes" in whole and way != REPEATED:
+            bits = "same" if each["bits"] == whole["passes"][tokens]["bits"] else "DIFFER"
+        stall = f"{each['stall_seconds']:.3f}" if "stall_seconds" in each else "-"
+        times = f"{result['load']:8.1f}{each['first']:9.3f}{each['seconds']:10.4f}{stall:>9}"
+        sizes = mib(each.get("bytes_copied"), 12) + mib(result["host"], 10)
+        sizes += mib(result.get("pinned"), 12) + mib(result.get("device"), 12)
+        yield f"{way:26}{tokens:>7}{times}{sizes}  {bits}"
 
 
-def verdicts(results: dict[str, dict[str, Any]]) -> Iterator[str]:
-    seconds = {way: each["seconds"] for way, each in results.items() if "seconds" in each}
-    for way, options in OURS.items():
-        limits = ["compute alone", "copy alone"] + ["disk alone"] * ("disk" in way)
-        if "resident" in options and {way, *limits} <= seconds.keys():
-            slowest = max(limits, key=seconds.__getitem__)
-            yield f"{way}: {seconds[way] / seconds[slowest]:.2f} x {slowest} (target 1.05)"
-    ours = "tensorweir, mmap"
-    if {ours, GROUPS} <= seconds.keys():
-        yield f"{ours}: {seconds[ours] / seconds[GROUPS]:.2f} x the time of {GROUPS} (target 1)"
-        if results[GROUPS]["host"]:
-            share = results[ours]["host"] / results[GROUPS]["host"]
-            yield f"{ours}: {share:.3f} x its host memory (target 0.1)"
+def verdicts(machine: Result, results: dict[str, Result], tokens: str) -> Iterator[str]:
+    passes = {way: each["passes"][tokens] for way, each in results.items() if "passes" in each}
+    plain = passes.get(WHOLE) or passes.get(REPEATED)
+    for way, each in passes.items():
+        if plain is None or options_of(way) is None:
+            continue
+        limits = {"compute": plain["seconds"]}
+        if way != RESIDENT or WHOLE not in passes:
+            # A pass needs few of a table's rows, or of the experts, and never more than the file.
+            limits["the bus"] = min(each["bytes_copied"], machine["bytes"]) / machine["bus"]
+            limits["the disk"] = min(each["bytes_read"], machine["bytes"]) / machine["disk"]
+            if (options_of(way) or {}).get("host_mode") in ("mmap", "pinned"):
+                del limits["the disk"]
+        slowest = max(limits, key=limits.__getitem__)
+        ratio = each["seconds"] / limits[slowest]
+        yield f"{way}: {ratio:.2f} x {slowest} (target {TARGET}{', MISSED' * (ratio > TARGET)})"
+    for peer in (*GROUP_OFFLOADS, "accelerate"):
+        if {MMAP, peer} <= passes.keys():
+            line = f"{MMAP}: {passes[MMAP]['seconds'] / passes[peer]['seconds']:.2f} x the time"
+            if results[peer]["host"]:
+                share = results[MMAP]["host"] / results[peer]["host"]
+                line += f" and {share:.3f} x the host memory"
+            yield f"{line} of {peer}" + " (targets 1 and 0.1)" * (peer == GROUPS)
+
+
+def compare(name: str, settings: argparse.Namespace) -> bool:
+    """True if every way of tensorweir's finished, with the bits of the model whole on the GPU."""
+    deadline = time.monotonic() + settings.seconds
+    results: dict[str, Result] = {}
+    with tempfile.TemporaryDirectory(prefix="bench-gpu-", dir=settings.folder) as folder:
+        machine = in_process(name, "prepare", folder, deadline)
+        if "failure" in machine:
+            print(f"\n{name}: cannot be generated in {settings.folder}: {machine['failure']}")
+            return False
+        size, bus, disk = (machine[key] / 1e9 for key in ("bytes", "bus", "disk"))
+        print(f"\n{name}, {size:.2f} GB, on {machine['gpu']}")
+        print(f"the bus: {bus:.1f} GB/s; the disk: {disk:.1f} GB/s\n{HEADING}")
+        for way in dict.fromkeys([WHOLE, *(settings.ways or usual_ways(name))]):
+            results[way] = in_process(name, way, folder, deadline)
+            print(*rows(way, results[way], results[WHOLE]), sep="\n", flush=True)
+    finished = [each["passes"] for each in results.values() if "passes" in each]
+    for tokens in finished[0] if finished else ():
+        for line in verdicts(machine, results, tokens):
+            print(f"{tokens} tokens, {line}")
+    ours = [each for way, each in results.items() if options_of(way) is not None]
+    if any("failure" in each for each in ours):
+        return False
+    compared = [each["passes"] for each in (results[WHOLE], *ours) if "passes" in each]
+    return len({tuple(one["bits"] for one in each.values()) for each in compared}) == 1
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=5120)
-    parser.add_argument("--depth", type=int, default=42)
-    parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--folder", default="build", help="a disk with room for the model")
+    parser.add_argument("--model", nargs="+", choices=SUBJECTS)
+    parser.add_argument(
+        "--ways", nargs="+", help="rows' names, or such as resident=0,host_mode=mmap"
+    )
+    parser.add_argument("--width", type=int)
+    parser.add_argument("--depth", type=int)
+    parser.add_argument("--tokens", type=int, nargs="+")
+    parser.add_argument("--seconds", type=int, default=540, help="the time for each model")
+    parser.add_argument("--folder", default="build", help="a disk with room for one model")
     parser.add_argument("--simulate", action="store_true", help="only try the benchmark's code")
     parser.add_argument("--way", help=argparse.SUPPRESS)
     settings = parser.parse_args()
     if settings.way:
         work(settings)
         return 0
-
-    where = "THE SIMULATED DRIVER: no figure below is a GPU's"
-    where = where if settings.simulate else torch.cuda.get_device_name()
-    print(f"{Bench(settings).bytes / 1e9:.2f} GB, {settings.tokens} tokens, on {where}")
-    print(f"{'':26}{'s a pass':>10}{'host MiB':>12}{'pinned MiB':>12}{'device MiB':>12}  bits")
-    peers = [GROUPS] * bool(importlib.util.find_spec("diffusers")) + ["accelerate"]
-    ways = ["compute alone", "copy alone", "all on the GPU", *OURS, *peers, "disk alone"]
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    results: dict[str, dict[str, Any]] = {}
-    with tempfile.TemporaryDirectory(prefix="bench-gpu-", dir=settings.folder) as folder:
-        if failure := in_process("generate", folder, deadline).get("failure"):
-            sys.exit(f"cannot generate the model in {settings.folder}: {failure}")
-        expected = None
-        for way in ways:
-            results[way] = in_process(way, folder, deadline)
-            expected = results[way].get("bits") if way == "all on the GPU" else expected
-            print(row(way, results[way], expected), flush=True)
-    print(*verdicts(results), sep="\n")
-    outputs = {results[way].get("bits") for way in OURS} | ({expected} if expected else set())
-    return 0 if len(outputs) == 1 and None not in outputs else 1
+    passed = []
+    for name in settings.model or SUBJECTS:
+        if settings.model or importlib.util.find_spec(SUBJECTS[name].package):
+            passed.append(compare(name, settings))
+        else:
+            print(f"\n{name}: left out, since {SUBJECTS[name].package} is not installed")
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def _cells(measured: Measured, limit: int, tool: str) -> list[str]:
     ]
 
 
-def _print_table(measured: Measured) -> None:
+def print_table(measured: Measured) -> None:
     ram = _spread([each.pass_seconds for each in measured.in_ram])
     rate = statistics.median(measured.rates) / MIB
     print(f"\n{measured.workload}: {ram} s a pass in RAM; the disk reads {rate:.0f} MiB/s\n")
@@ -147,7 +147,7 @@ def main(rounds: int) -> bool:
     for measured in results:
         for _ in range(rounds):
             measured.add_round()
-        _print_table(measured)
+        print_table(measured)
     _plot([each for each in results if each.workload.limits == _LIMITS], FOLDER / "passes.png")
     return all(
         each.agrees_with(measured.in_ram[0])

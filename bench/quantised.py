@@ -37,7 +37,7 @@ def _write(layout: str, folder: Path) -> Path:
 
 
 @torch.no_grad()
-def _measure(file: Path) -> tuple[float, float]:
+def _measure(file: Path) -> tuple[float, float, float]:
     with torch.device("meta"):
         model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, False) for _ in range(DEPTH)))
     evict(file)
@@ -47,23 +47,25 @@ def _measure(file: Path) -> tuple[float, float]:
     for _ in range(3):
         model(token)
     before, seconds = tensorweir.stats(model).bytes_read, []
+    cpu_before = time.process_time()
     for _ in range(PASSES):
         start = time.perf_counter()
         model(token)
         seconds.append(time.perf_counter() - start)
-    return (tensorweir.stats(model).bytes_read - before) / PASSES, statistics.median(seconds)
+    cpu = (time.process_time() - cpu_before) / PASSES
+    return (tensorweir.stats(model).bytes_read - before) / PASSES, statistics.median(seconds), cpu
 
 
 def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
-    print("| layout | file, MiB | read a pass, MiB | pass, ms |\n| --- | ---: | ---: | ---: |")
+    print("| layout | file, MiB | read a pass, MiB | pass, ms | CPU time, ms |")
+    print("| --- | ---: | ---: | ---: | ---: |")
     for layout in LAYOUTS:
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
             file = _write(layout, Path(scratch))
-            size, (read, seconds) = file.stat().st_size, _measure(file)
-        print(
-            f"| {layout} | {size / MIB:.0f} | {read / MIB:.0f} | {1000 * seconds:.0f} |", flush=True
-        )
+            size, (read, seconds, cpu) = file.stat().st_size, _measure(file)
+        cells = (f"{each:.0f}" for each in (size / MIB, read / MIB, 1000 * seconds, 1000 * cpu))
+        print(f"| {layout} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from tokenizers.pre_tokenizers import Whitespace
 from scenarios.models import REDUCTION, Component
 
 _SHARD_BYTES = 10**10
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8"}
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int8: "I8", torch.uint8: "U8"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ def _tensors(model: Any, dtype: torch.dtype, int8: bool) -> Iterator[_Stored]:
                 torch.float32,
                 lambda *each, step=step: (1 + _uniform(*each) / 10) * step,
             )
+        elif len(shape) == 3 and getattr(model.config, "quantization_config", None):  # MXFP4
+            groups = shape[0], shape[2], shape[1] // 32
+            yield _Stored(f"{name}_blocks", (*groups, 16), torch.uint8, _uniform)
+            yield _Stored(f"{name}_scales", groups, torch.uint8, _uniform)
         elif name not in tied:
             yield _Stored(
                 name, shape, torch.float32 if wide & {*name.split(".")} else dtype, _weight
@@ -139,7 +143,8 @@ def write_helios(components: dict[str, Component], folder: Path) -> None:
     vocabulary.pre_tokenizer = Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="<pad>")
     tokenizer.save_pretrained(folder / "tokenizer")
-    diffusers.HeliosDMDScheduler().save_pretrained(folder / "scheduler")
+    # The default of 1/3 gives the pipeline a singular matrix, whose Cholesky fails on some CPUs.
+    diffusers.HeliosDMDScheduler(gamma=0.3).save_pretrained(folder / "scheduler")
     index["tokenizer"] = ["transformers", "PreTrainedTokenizerFast"]
     index["scheduler"] = ["diffusers", "HeliosDMDScheduler"]
     (folder / "model_index.json").write_text(json.dumps(index))

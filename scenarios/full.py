@@ -1,7 +1,7 @@
-"""Loads and runs every component of Helios and H3 at its real size, under a real 6 GiB limit.
+"""Runs every component of Helios and H3, and decodes with gpt-oss-120b, under a real 6 GiB limit.
 
-The checkpoints are sparse files, which take no disk and read as zeros. So this proves memory, and
-neither speed nor values.
+The checkpoints are sparse files of the real sizes, which take no disk and read as zeros. So this
+proves memory, and neither speed nor values. With zeros, every token picks the same experts.
 """
 
 import json
@@ -11,9 +11,9 @@ from pathlib import Path
 from support.limits import GIB, run_capped
 
 from scenarios import checkpoints
-from scenarios.models import H3, HELIOS
+from scenarios.models import GPT_OSS, H3, HELIOS
 
-MODELS = {"Helios": HELIOS, "H3": H3}
+MODELS = {"Helios": HELIOS, "H3": H3, "gpt-oss-120b": GPT_OSS}
 LIMIT = 6 * GIB
 
 
@@ -27,7 +27,8 @@ def main(work: Path) -> bool:
         for name, component in components.items():
             folder = work / model / name
             size = checkpoints.write(component, folder, sparse=True)
-            command = [sys.executable, "-m", "scenarios.programs.one_pass", folder]
+            program = "decode" if components is GPT_OSS else "one_pass"
+            command = [sys.executable, "-m", f"scenarios.programs.{program}", folder]
             result = run_capped(LIMIT, command, evict=[folder], timeout=3600)
             if result.returncode == 0 and not result.oom_kills:
                 read, verdict = json.loads(result.stdout)["read"], "finished"

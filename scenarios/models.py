@@ -1,4 +1,4 @@
-"""The components of Helios-Distilled and MiniMax H3: real classes, at full size and reduced.
+"""Helios-Distilled, MiniMax H3 and gpt-oss: real classes, at full size and reduced.
 
 A twentieth keeps the depth and divides the widths by about the root of 20.
 """
@@ -37,17 +37,24 @@ def noise(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
 
 
+def _call(model: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+    """With the inputs on the model's device."""
+    moved = {name: each.to(model.device) for name, each in kwargs.items()}
+    return model(*(each.to(model.device) for each in args), **moved)
+
+
 TOKENS = torch.tensor([[5, 9, 2, 77, 31, 9]])
 
 
 def run_helios(model: Any) -> torch.Tensor:
     video, text = noise(1, 16, 1, 4, 4), noise(1, 6, model.config.text_dim)
     frames = torch.zeros(1, 1, dtype=torch.long)
-    return model(video.bfloat16(), torch.tensor([500]), text.bfloat16(), frames).sample
+    return _call(model, video.bfloat16(), torch.tensor([500]), text.bfloat16(), frames).sample
 
 
 def run_h3(model: Any, text: torch.Tensor | None = None) -> torch.Tensor:
-    output = model(
+    output = _call(
+        model,
         hidden_states=noise(1, 4, model.proj_in.in_features),
         audio_hidden_states=noise(1, 2, model.audio_proj_in.in_features),
         encoder_hidden_states=noise(1, 6, model.config.text_dim) if text is None else text,
@@ -63,11 +70,11 @@ def run_h3(model: Any, text: torch.Tensor | None = None) -> torch.Tensor:
 
 
 def run_qwen(model: Any) -> torch.Tensor:
-    return model.model(input_ids=TOKENS, use_cache=False).last_hidden_state
+    return model.model(input_ids=TOKENS.to(model.device), use_cache=False).last_hidden_state
 
 
 def _run_umt5(model: Any) -> torch.Tensor:
-    return model(TOKENS).last_hidden_state
+    return _call(model, TOKENS).last_hidden_state
 
 
 def _round_trip(*shape: int) -> Callable[[Any], torch.Tensor]:
@@ -100,6 +107,10 @@ H3 = {
     "vae": Component("AutoencoderKLMiniMaxH3", {}, _F32, _F32, _round_trip(1, 3, 22, 32, 32)),
     "audio_vae": Component("AutoencoderKLMiniMaxH3Audio", {}, _F32, _F32, _round_trip(1, 1, 1600)),
 }
+
+# gpt-oss-120b is the class's default: 117 billion parameters, with 4 of 128 experts in use.
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+GPT_OSS = {"model": Component("GptOssForCausalLM", _MXFP4, _BF16, _BF16, run_qwen)}
 
 REDUCTION = 20
 REDUCED_HELIOS = {

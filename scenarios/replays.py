@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.limits import GIB, StrPath
+from support.simulated_device import NAME
 
 from scenarios import checkpoints
 from scenarios.models import REDUCED_H3, REDUCED_HELIOS, REDUCTION
@@ -43,7 +44,8 @@ def _helios(work: Path) -> Commands:
     script = _simulated(STAND_IN, work, "--enable_low_vram_mode")
     return Commands(
         base=[sys.executable, *_simulated(STAND_IN, "--help")],
-        in_ram=[sys.executable, STAND_IN, work, "--device", "cpu"],
+        # Whole on the same device, since the CPU gives other bits.
+        in_ram=[sys.executable, *_simulated(STAND_IN, work, "--device", NAME)],
         usual=[sys.executable, *script],
         ours=[sys.executable, "-m", "tensorweir.auto", *script],
     )

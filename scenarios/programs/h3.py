@@ -21,13 +21,13 @@ class Elsewhere(torch.nn.Module):
         self.owner = owner
 
     def forward(self, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        result = torch.empty_like(hidden_states)
+        result = torch.empty_like(hidden_states, device="cpu")  # gloo knows no simulated GPU
         dist.broadcast(result, self.owner)
-        return result
+        return result.to(hidden_states.device)
 
 
 def _send(_block: torch.nn.Module, _inputs: Any, result: torch.Tensor) -> None:
-    dist.broadcast(result, dist.get_rank())
+    dist.broadcast(result.cpu(), dist.get_rank())
 
 
 def start() -> None:
@@ -60,7 +60,8 @@ def stored_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def digest(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(tensor.contiguous().flatten().view(torch.uint8).numpy()).hexdigest()
+    values = tensor.detach().cpu().contiguous()
+    return hashlib.sha256(values.flatten().view(torch.uint8).numpy()).hexdigest()
 
 
 def report(output: torch.Tensor, weights: dict[str, str] | None = None) -> None:
