@@ -1,6 +1,8 @@
 """Makes a video with a diffusers pipeline that need not fit in memory.
 
 python examples/video.py BestWishYsh/Helios-Distilled "a paper boat in the rain" boat.gif
+
+That model is a download of 80 GB. `tensorweir plan MODEL` gives the size of another.
 """
 
 import argparse
