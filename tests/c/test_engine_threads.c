@@ -230,6 +230,7 @@ static void an_interrupt_ends_a_wait_and_leaves_the_model_usable(void **state) {
 /* Neither ThreadSanitizer nor qemu-user can start a thread after a fork. */
 #if !defined(TW_THREAD_SANITIZER) && !defined(TW_EMULATED)
 static int run_in_child(user *self, tw_lease *inherited) {
+    alarm(20);
     release_checked(self, 1, inherited);
     for (size_t use = 0; use < 2 * self->made->count && self->status == TW_OK; use++) {
         self->index = use % self->made->count;
@@ -283,14 +284,13 @@ static void a_child_has_the_room_of_threads_that_were_inside_at_the_fork(void **
     user users[3];
     for (size_t i = 0; i < TW_COUNT(users); i++) {
         users[i] = (user){made, model, .random = i};
-        assert_int_equal(pthread_create(&users[i].thread, NULL, use_until_done, &users[i]), 0);
+        assert_int_equal(start_thread(&users[i].thread, NULL, use_until_done, &users[i]), 0);
     }
     int failures = 0;
     for (int i = 0; i < 20; i++) {
         usleep(2000);
         pid_t child = fork();
         if (child == 0) {
-            alarm(20);
             _exit(run_in_child(&(user){made, .model = model}, NULL));
         }
         int status;

@@ -4,6 +4,7 @@
 
 #include <ftw.h>
 #include <limits.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,9 +27,35 @@ void check_contains(const char *text, const char *part, const char *file, int li
     }
 }
 
+typedef struct launch {
+    void *(*run)(void *);
+    void *argument;
+    sem_t running;
+} launch;
+
+static void *announce_and_run(void *argument) {
+    launch *given = argument;
+    void *(*run)(void *) = given->run;
+    argument = given->argument;
+    sem_post(&given->running);
+    return run(argument);
+}
+
+int start_thread(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
+                 void *argument) {
+    launch given = {.run = run, .argument = argument};
+    sem_init(&given.running, 0, 0);
+    int cause = pthread_create(thread, attributes, announce_and_run, &given);
+    while (!cause && sem_wait(&given.running) != 0) {
+    }
+    sem_destroy(&given.running);
+    return cause;
+}
+
 int enter_scratch(void **state) {
     (void)state;
     real_os = tw_os;
+    tw_os.pthread_create = start_thread;
     snprintf(scratch, sizeof scratch, "scratch-XXXXXX");
     return mkdtemp(scratch) ? chdir(scratch) : -1;
 }
