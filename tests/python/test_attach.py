@@ -98,3 +98,37 @@ def test_a_class_with_its_own_load_state_dict(tmp_path):
     assert same_bits(model.weight, weight)
     with pytest.raises(tensorweir.CheckpointError, match=r'Missing key.*"bias"'):
         tensorweir.attach(on_meta(lambda: Prefixed(4, 4)), tmp_path, **STREAMED)
+
+
+def test_each_hook_sees_what_load_state_dict_shows_it(tmp_path):
+    def watched(seen):
+        shared = nn.Linear(2, 2)
+        root = nn.ModuleDict({"list": nn.ModuleList(nn.Linear(2, 2) for _ in range(11))})
+        root.update({"list1": shared, "again": shared, "absent": None})
+        for module in root.modules():
+            module.register_load_state_dict_pre_hook(
+                lambda _, names, prefix, *__: seen.append((prefix, sorted(names)))
+            )
+            module.register_load_state_dict_post_hook(
+                lambda _, keys: seen.append([sorted(each) for each in keys])
+            )
+        return root
+
+    tensors = {name: torch.randn(each.shape) for name, each in watched([]).state_dict().items()}
+    del tensors["list.1.bias"]
+    tensors |= {name: torch.ones(1) for name in ("list", "list.11.bias", "absent.bias")}
+    save_file(tensors, tmp_path / "a.safetensors")
+    theirs, ours = [], []
+    watched(theirs).load_state_dict(tensors, strict=False)
+    tensorweir.attach(watched(ours), tmp_path, **STREAMED)
+    assert ours == theirs
+    assert ours[-1][0] == ["list.1.bias"]
+
+
+def test_the_error_of_a_hook_names_the_file(tmp_path):
+    model = on_meta(lambda: nn.Linear(2, 2))
+    model.register_load_state_dict_pre_hook(lambda *given: given[-1].append("too old"))
+    save_file(nn.Linear(2, 2).state_dict(), tmp_path / "a.safetensors")
+    with pytest.raises(tensorweir.CheckpointError, match=r"a\.safetensors: too old"):
+        tensorweir.attach(model, tmp_path / "a.safetensors", **STREAMED)
+    assert model.weight.is_meta

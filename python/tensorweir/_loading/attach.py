@@ -1,5 +1,4 @@
 import contextlib
-import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from tensorweir._loading.checkpoint import Source, local_path, take_place, tenso
 from tensorweir._messages import warn_once
 from tensorweir._options import Options, refuse_unknown
 from tensorweir._runtime.bind import bind
-from tensorweir._upstream import objects, private
+from tensorweir._upstream import objects, private, state_loading
 from tensorweir._weights import edit, ranks
 from tensorweir._weights.members import Member, members_of
 from tensorweir._weights.tensor import StreamedTensor
@@ -88,17 +87,10 @@ def _substitute(
     fitter = _Fitter(module, dtype, source)
     with contextlib.ExitStack() as hooks:
         for each in module.modules():
-            hooks.enter_context(objects.before_loading(each, fitter.fit))
-        # A class's own load_state_dict may take nothing but the state.
-        lenient = len(inspect.signature(module.load_state_dict).parameters) > 1
-        try:
-            module.load_state_dict(stored, **({"strict": False} if lenient else {}))
-        except RuntimeError as error:
-            if not str(error).startswith("Error(s) in loading state_dict"):
-                raise
-            raise CheckpointError(
-                _core.escape(f"{source}: {' '.join(str(error).split())}")
-            ) from None
+            hooks.enter_context(state_loading.before_loading(each, fitter.fit))
+        errors = state_loading.load_leniently(module, stored)
+    if errors:
+        raise CheckpointError(_core.escape(f"{source}: {' '.join(' '.join(errors).split())}"))
     missing = [member for member in members_of(module) if member.tensor.is_meta]
     for member in missing[:]:
         if member.key == "num_batches_tracked":  # only training uses it

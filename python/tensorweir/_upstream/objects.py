@@ -106,17 +106,6 @@ def modules_kept_in_fp32(module: torch.nn.Module, dtype: torch.dtype) -> set[str
     return kept
 
 
-def before_loading(module: torch.nn.Module, prepare: Callable[..., None]) -> Any:
-    """Calls `prepare(module, state, prefix)` after the module's own hooks in `load_state_dict`,
-    and has what it leaves assigned, not copied. Gives the hook's handle."""
-
-    def hook(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-        metadata["assign_to_params_buffers"] = True
-        prepare(module, state, prefix)
-
-    return module.register_load_state_dict_pre_hook(hook)
-
-
 def is_being_imported(module: Any) -> bool:
     return bool(getattr(getattr(module, "__spec__", None), "_initializing", False))
 
@@ -135,6 +124,10 @@ def tables_in(state: Any) -> list[Any]:
 def has_module_versions(state: Any) -> bool:
     """True for a dict that a module's `state_dict` made."""
     return isinstance(getattr(state, "_metadata", None), dict)
+
+
+def module_versions(state: Any) -> dict[str, dict[str, Any]]:
+    return state._metadata if has_module_versions(state) else {}
 
 
 def copy_module_versions(source: dict[str, Any], state: Any) -> None:

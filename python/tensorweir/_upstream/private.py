@@ -47,6 +47,7 @@ NAMES = {
     "saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "set_frame_strategy": "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     # Loaders
+    "IncompatibleKeys": "torch.nn.modules.module:_IncompatibleKeys",
     "check_for_save": "safetensors.torch:_evaluate_tensors_for_save",
     "restore_location": "torch.serialization:_get_restore_location",
     "single_file_class": (
@@ -56,9 +57,12 @@ NAMES = {
 
 # Of instances. Each becomes a function that takes one.
 ATTRIBUTES = {
+    "after_loading_hooks": "torch.nn:Module._load_state_dict_post_hooks",
     "buffers": "torch.nn:Module._buffers",
+    "children": "torch.nn:Module._modules",
     "forward_hooks": "torch.nn:Module._forward_hooks",
     "forward_pre_hooks": "torch.nn:Module._forward_pre_hooks",
+    "load_own_state": "torch.nn:Module._load_from_state_dict",
     "own_call": "torch.nn:Module._compiled_call_impl",
     "parameters": "torch.nn:Module._parameters",
     "unsaved_buffers": "torch.nn:Module._non_persistent_buffers_set",
