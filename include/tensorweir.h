@@ -26,13 +26,15 @@ extern "C" {
 #define TW_NODISCARD __attribute__((warn_unused_result))
 
 /* Initialises a caller-allocated struct: `tw_limits limits = TW_INIT(tw_limits);` */
-#ifdef __cplusplus
+#if defined(__cplusplus) && __cplusplus >= 201103L
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+extern "C++" template <typename type> constexpr type tw_initial() {
+    return type{sizeof(type)};
+}
+#pragma GCC diagnostic pop
 #define TW_INIT(type)                                                                              \
-    ([] {                                                                                          \
-        type tw_value{};                                                                           \
-        tw_value.size = sizeof tw_value;                                                           \
-        return tw_value;                                                                           \
-    }())
+    { tw_initial<type>() }
 #else
 #define TW_INIT(type)                                                                              \
     { .size = sizeof(type) }

@@ -67,7 +67,13 @@ def test_example_builds_with_cmake(prefix, tmp_path):
 
 def test_the_header_is_clean_as_cpp(prefix, tmp_path):
     (tmp_path / "user.cpp").write_text(
-        "#include <tensorweir.h>\n#include <cstdio>\nint main() { std::puts(tw_version()); }\n"
+        """#include <tensorweir.h>
+        #include <cstdio>
+        constexpr tw_options options = TW_INIT(tw_options);
+        static_assert(options.size == sizeof options && !options.host_budget, "");
+        tw_limits limits TW_INIT(tw_limits);
+        int main() { std::puts(tw_version()); }
+        """
     )
     strict = ["-std=c++17", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{prefix}/include"]
     library = [prefix / "lib/libtensorweir.so", f"-Wl,-rpath,{prefix}/lib"]
