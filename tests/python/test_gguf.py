@@ -179,6 +179,36 @@ def test_a_class_that_llama_cpp_knows_under_another_name(tmp_path):
     assert_same(model.state_dict(), source.model.state_dict())
 
 
+@pytest.mark.parametrize("name", ["Gemma", "Granite", "Olmo2"])
+def test_an_architecture_that_is_stored_like_one_that_transformers_knows(name, tmp_path):
+    source = llama(getattr(transformers, f"{name}ForCausalLM"), head_dim=32)
+    file = write_model(tmp_path / "a.gguf", name.lower(), source, None)
+    model = tensorweir.load(file, config=source.config, **STREAMED)
+    assert_same(model.state_dict(), source.state_dict())
+
+
+def test_an_architecture_whose_storage_is_unknown_is_refused(tmp_path):
+    source = llama(transformers.OlmoForCausalLM)
+    file = write_model(tmp_path / "a.gguf", "olmo", source, None)
+    for config in ({}, {"config": source.config}):
+        with pytest.raises(tensorweir.UnsupportedError, match=r'a\.gguf.*stores a "olmo" model'):
+            tensorweir.load(file, **config, **STREAMED)
+
+
+def test_the_width_of_experts_comes_from_the_file(tmp_path):
+    fields = {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2}
+    source = llama(transformers.Qwen3MoeForCausalLM, **fields)
+
+    def settings(writer):
+        writer.add_key_length(32)
+        writer.add_expert_feed_forward_length(96)
+
+    model = tensorweir.load(
+        write_model(tmp_path / "a.gguf", "qwen3moe", source, None, {}, settings)
+    )
+    assert_same(model.state_dict(), source.state_dict())
+
+
 class Shapes(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -50,10 +50,12 @@ def _stored(architecture, model):
         name = names(name)
         if architecture == "gpt2" and name.startswith("blk") and tensor.dim() == 2:
             tensor = tensor.T
-        if architecture == "llama" and ("attn_q" in name or "attn_k" in name):
+        if architecture in ("llama", "granite") and ("attn_q" in name or "attn_k" in name):
             tensor = (
                 tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
+        if architecture == "gemma" and name.endswith("norm.weight"):
+            tensor = tensor + 1
         yield name, tensor.squeeze(1) if "shortconv.conv" in name else tensor
 
 

@@ -1,6 +1,6 @@
 """llama.cpp's GGUF files in transformers, whose own renames and reshapes run on unread tensors.
 
-The public functions replace transformers', as `intercept` lists them. `packed_tensors` is for
+Most public functions replace transformers', as `intercept` lists them. `packed_tensors` is for
 diffusers.
 """
 
@@ -25,6 +25,30 @@ _BLOCK = re.compile(r"(\w+\.)?blk\.\d+\.")
 _NEVER_USED = "cross_attn_rel_b.weight"  # the first T5s have it
 _GGML_TYPES = {"F32": 0, "F16": 1, "BF16": 30}
 _SOME_BLOCK_TYPE = 8
+# llama.cpp's converter reorders or shifts some weights, and the file does not say which. It treats
+# these architectures, which transformers does not list, as it does one that transformers knows.
+_STORED_LIKE = {
+    "gemma2": ("gemma",),
+    "llama": ("arcee", "granite", "smollm3"),
+    "qwen2": ("eurobert", "exaone", "jais2", "minicpm3", "olmo2", "qwen2vl", "qwen3vl", "seed_oss"),
+}
+
+
+def processor_for(path: Any) -> Any:
+    """The class of transformers that undoes the converter's changes to this file's weights."""
+    from transformers import modeling_gguf_pytorch_utils as theirs
+
+    own = json.loads(open_checked(path).metadata()).get("general.architecture", "")
+    name = next((like for like, others in _STORED_LIKE.items() if own in others), own)
+    known = (*theirs.GGUF_SUPPORTED_ARCHITECTURES, *theirs.TENSOR_PROCESSORS)
+    if re.sub("[-_]", "", name) not in (re.sub("[-_]", "", each) for each in known):
+        raise UnsupportedError(
+            _core.escape(
+                f'{path}: transformers cannot undo how llama.cpp stores a "{own}" model, so its '
+                "weights could be wrong. Upgrade transformers, or load the model's safetensors"
+            )
+        )
+    return theirs.TENSOR_PROCESSORS.get(name, theirs.TensorProcessor)
 
 
 def _say_if_dequantised(loader: Any, path: str) -> None:
@@ -53,9 +77,8 @@ def checkpoint(
     from gguf import MODEL_ARCH_NAMES
     from transformers import modeling_gguf_pytorch_utils as theirs
 
-    kind = theirs.TENSOR_PROCESSORS.get(architecture, theirs.TensorProcessor)
     config = model_to_load.config.get_text_config()
-    processor = kind(config=config.to_dict())
+    processor = processor_for(path)(config=config.to_dict())
     layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", None) or 0)
     # The file's architecture names its tensors, whichever class takes them.
     naming = architecture if architecture in MODEL_ARCH_NAMES.values() else None

@@ -12,8 +12,13 @@ import torch
 from tensorweir import _core
 from tensorweir._errors import CheckpointError
 from tensorweir._loading.checkpoint import open_checked
+from tensorweir._loading.gguf import processor_for
 
 _ALWAYS_TIED = ("bloom", "falcon")
+_WIDTHS = {
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
 _ROPE_KEYS = {
     "factor": ("factor", float),
     "original_context_length": ("original_max_position_embeddings", int),
@@ -42,9 +47,12 @@ def config_of(file: Path) -> Any:
     try:
         fields, _ = transformers.PretrainedConfig.get_config_dict(file.parent, gguf_file=file.name)
     except (LookupError, TypeError, ValueError) as error:
+        processor_for(file)  # refuses a file that no config would help
         raise asks_for_config(file, f"transformers makes no config of it ({error})") from error
     if "output.weight" in recipes and fields["model_type"] not in _ALWAYS_TIED:
         fields["tie_word_embeddings"] = False
+    if fields["model_type"] in ("qwen2_moe", "qwen3_moe"):
+        fields |= {name: int(settings[key]) for key, name in _WIDTHS.items() if key in settings}
     if fields["model_type"] in ("t5", "umt5"):
         _correct_t5(fields, settings, recipes)
     if scaling := _rope_scaling(file, settings, recipes):
