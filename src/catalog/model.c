@@ -1,4 +1,5 @@
 /* Chooses the file to open in a model's folder, as from_pretrained does, and never by a guess. */
+#include "catalog/json.h"
 #include "catalog/readers.h"
 #include "os/os.h"
 
@@ -201,10 +202,41 @@ static tw_status explain_none(const listing *files, const char *variant, tw_erro
     return name ? refuse_pytorch(files, name, err) : TW_OK;
 }
 
+static tw_status note_named(tw_json *json, const char *key, void *context, tw_error *err) {
+    json_t **named = context;
+    return !*named && strcmp(key, "transformers_weights") == 0 ? tw_json_value(json, named, err)
+                                                               : tw_json_skip(json, err);
+}
+
+/* A config may name the file that transformers loads. One that is damaged names none. */
+static tw_status read_named(const listing *files, json_t **named, tw_error *err) {
+    if (!find(files, config_names, NULL)) {
+        return TW_OK;
+    }
+    char *path = tw_path_join(files->folder, config_names[0]);
+    tw_json json;
+    tw_status status =
+        path ? tw_json_open(path, "a config", TW_JSON_MAX_BYTES, &json, err) : TW_FAIL_ALLOC(err);
+    if (status == TW_OK) {
+        status = tw_json_members(&json, note_named, named, err);
+        tw_json_close(&json);
+    }
+    const char *name = tw_json_string(*named);
+    status = status == TW_ERR_CHECKPOINT ? TW_OK : status;
+    if (status == TW_OK && name && !tw_path_stays_inside(name)) {
+        status =
+            TW_REFUSE(err, path, "its transformers_weights leads out of its folder. Correct it");
+    }
+    free(path);
+    return status;
+}
+
+/* `name` is the config's choice, or NULL. */
 static tw_status read_listed(tw_checkpoint *checkpoint, tw_model_folder *folder,
-                             const listing *files, tw_error *err) {
-    const char *name = NULL;
-    TW_TRY(choose(files, folder->variant, &name, err));
+                             const listing *files, const char *name, tw_error *err) {
+    if (!name) {
+        TW_TRY(choose(files, folder->variant, &name, err));
+    }
     folder->has_variant = folder->variant && name;
     if (!name && folder->variant && folder->variant_optional) {
         TW_TRY(choose(files, NULL, &name, err));
@@ -230,9 +262,14 @@ tw_status tw_read_model(tw_checkpoint *checkpoint, tw_model_folder *folder, tw_e
     }
     listing files = {.folder = folder->path};
     tw_status status = list(&files, err);
+    json_t *named = NULL;
     if (status == TW_OK) {
-        status = read_listed(checkpoint, folder, &files, err);
+        status = read_named(&files, &named, err);
     }
+    if (status == TW_OK) {
+        status = read_listed(checkpoint, folder, &files, tw_json_string(named), err);
+    }
+    json_decref(named);
     for (size_t i = 0; i < files.count; i++) {
         free(files.names[i]);
     }

@@ -52,7 +52,8 @@ bool tw_config_print(const void *subject, FILE *to) {
                                     : "\"bfloat16\"",
                   to);
             kept = at = skip_string(at);
-        } else if (config->dequantised && is_string(key, "quantization_config")) {
+        } else if (is_string(key, "transformers_weights") ||
+                   (config->dequantised && is_string(key, "quantization_config"))) {
             /* One comma goes with it: the one after it, or for the last member the one before. */
             at = skip_value(at);
             while (key > kept && strchr(*at == ',' ? SPACE : SPACE ",", key[-1])) {

@@ -49,7 +49,8 @@ typedef struct tw_config {
     bool dequantised; /* removes its quantization_config */
 } tw_config;
 
-/* A tw_printer for a tw_config. All other text stays as it is. */
+/* A tw_printer for a tw_config. It drops transformers_weights, which names the source's file.
+ * All other text stays as it is. */
 bool tw_config_print(const void *subject, FILE *to);
 
 #endif

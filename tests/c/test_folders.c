@@ -117,6 +117,18 @@ static void finds_shards_beside_the_links_of_a_hub_cache(void **state) {
     assert_refused("hub/snapshots/1", NULL, "a link to ../../blobs/aa, which is missing");
 }
 
+static void follows_a_config_that_names_its_weights(void **state) {
+    (void)state;
+    write_one_tensor("m/model.safetensors", "usual");
+    write_one_tensor("m/ema.safetensors", "named");
+    write_string("m/config.json", "{\"a\": NaN, \"transformers_weights\": \"ema.safetensors\"}");
+    assert_lists("m", NULL, ":named ", NULL);
+    write_string("m/config.json", "{\"transformers_weights\": \"../m/ema.safetensors\"}");
+    assert_refused("m", NULL, "leads out of its folder");
+    write_string("m/config.json", "{\"cut");
+    assert_lists("m", NULL, ":usual ", NULL);
+}
+
 static void chooses_a_variant_and_never_guesses(void **state) {
     (void)state;
     write_one_tensor("m/model.fp16.safetensors", "half");
@@ -199,6 +211,7 @@ int main(void) {
         scratch_test(checks_an_index_against_its_shards),
         scratch_test(keeps_names_inside_their_folder),
         scratch_test(finds_shards_beside_the_links_of_a_hub_cache),
+        scratch_test(follows_a_config_that_names_its_weights),
         scratch_test(chooses_a_variant_and_never_guesses),
         scratch_test(opens_the_components_of_a_pipeline),
         scratch_test(any_failed_call_gives_an_error_or_the_whole_catalog),

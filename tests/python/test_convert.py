@@ -209,3 +209,14 @@ def test_a_quantised_model_becomes_a_plain_one(tmp_path):
     convert(tmp_path / "src", tmp_path / "kept", "--layout", "none")
     assert_same_tensors(load_folder(tmp_path / "kept"), stored)
     assert "quantization_config" in (tmp_path / "kept/config.json").read_text()
+
+
+def test_a_config_that_names_its_weights(tmp_path):
+    source, weights = tmp_path / "source", {"w": torch.ones(2)}
+    source.mkdir()
+    save_file({"w": torch.zeros(2)}, source / "model.safetensors")
+    save_file(weights, source / "ema.safetensors")
+    (source / "config.json").write_text('{"a": 1, "transformers_weights": "ema.safetensors"}')
+    subprocess.run([COMMAND, "convert", source, tmp_path / "out"], check=True)
+    assert_same_tensors(load_folder(tmp_path / "out"), weights)
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"a": 1}

@@ -205,6 +205,38 @@ def test_a_training_checkpoint_gives_its_weights_and_runs_no_code(saving, tmp_pa
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("other", [torch.get_rng_state(), torch.ones(5), torch.ones(())])
+def test_a_tensor_beside_the_state_dict_does_not_hide_it(other, tmp_path):
+    weights = torch.nn.Linear(4, 4).state_dict()
+    torch.save({"net": weights, "other": other, "epoch": 3}, tmp_path / "run.pt")
+    assert dict(tensorweir.stream(tmp_path / "run.pt")).keys() == weights.keys()
+
+
+def test_a_dict_beside_the_weights_is_left_out_with_a_warning(tmp_path, capsys):
+    weights = torch.nn.Linear(4, 4).state_dict()
+    torch.save({**weights, "ema": weights}, tmp_path / "run.pt")
+    assert dict(tensorweir.stream(tmp_path / "run.pt")).keys() == weights.keys()
+    assert '"ema" are left out' in capsys.readouterr().err
+
+
+def test_a_folder_gives_the_file_that_transformers_would_load(tmp_path):
+    def value():
+        return dict(tensorweir.stream(tmp_path))["w"].item()
+
+    torch.save({"w": torch.tensor(1)}, tmp_path / "old_pytorch_model.bin")
+    torch.save({"w": torch.tensor(2)}, tmp_path / "shard_pytorch_model.bin")
+    with pytest.raises(tensorweir.CheckpointError, match="several checkpoints"):
+        value()
+    index = {"weight_map": {"w": "shard_pytorch_model.bin"}}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert value() == 2
+    torch.save({"w": torch.tensor(3)}, tmp_path / "pytorch_model.bin")
+    assert value() == 3
+    save_file({"w": torch.tensor(4)}, tmp_path / "ema.safetensors")
+    (tmp_path / "config.json").write_text('{"a": NaN, "transformers_weights": "ema.safetensors"}')
+    assert value() == 4
+
+
 def test_a_file_is_known_by_its_bytes_and_not_by_its_name(tmp_path):
     weights = {"w": torch.randn(4)}
     torch.save(weights, tmp_path / "a.safetensors")

@@ -47,6 +47,10 @@ def root(tmp_path_factory):
         (root / "a/toy" / file).parent.mkdir(parents=True, exist_ok=True)
         save_file(toy(seed), root / "a/toy" / file)
     torch.save(toy(9), root / "a/toy/main/pytorch_model.bin")
+    shutil.copytree(root / "a/toy/main", root / "a/named/main")
+    (root / "a/named/main/config.json").write_text(
+        '{"transformers_weights": "adapter.safetensors"}'
+    )
     llama().save_pretrained(root / "gated/llama/main", max_shard_size="1MB")
     publish_pytorch(root / "a/bin/main", llama())
     publish_pytorch(root / "a/tied/main", llama(tie_word_embeddings=True))
@@ -261,3 +265,7 @@ def test_a_429_at_any_request_is_waited_out(call, hub, tmp_path):
     hub.throttled = range(1000)
     with pytest.raises(tensorweir.CheckpointError, match="limits the rate"):
         call("a/toy", cache_dir=tmp_path / "never")
+
+
+def test_the_weights_that_a_config_names_are_fetched(hub):
+    assert same(stream("a/named"), toy(4))

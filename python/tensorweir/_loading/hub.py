@@ -33,7 +33,13 @@ _SAFETENSORS = (
     "diffusion_pytorch_model.safetensors@.index.json",
     "diffusion_pytorch_model@.safetensors",
 )
-_PYTORCH = (
+# transformers prefers a whole file to an index, and diffusers the reverse.
+PYTORCH_NAMES = (
+    "pytorch_model@.bin",
+    "pytorch_model.bin.index@.json",
+    "diffusion_pytorch_model.bin.index@.json",
+    "diffusion_pytorch_model.bin@.index.json",
+    "diffusion_pytorch_model@.bin",
     "*pytorch_model.bin.index@.json",
     "*pytorch_model.bin@.index.json",
     "*pytorch_model@.bin",
@@ -57,6 +63,15 @@ def is_name(source: str | os.PathLike[str]) -> bool:
 
 def keywords_in(keywords: dict[str, Any]) -> dict[str, Any]:
     return {key: keywords[key] for key in KEYWORDS if keywords.get(key) is not None}
+
+
+def named_weights(config: Path) -> str | None:
+    """The file that a model's config has transformers load, in place of the usual one."""
+    try:
+        name = json.loads(config.read_bytes())["transformers_weights"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return name if isinstance(name, str) else None
 
 
 def gguf_parts(name: str) -> list[str]:
@@ -199,12 +214,15 @@ class Repository:
         """What `from_pretrained` would choose, or else the folder's only checkpoint: an index and
         its shards, or a file and its other parts. None is no error."""
         names = self.names_in(folder)
+        config = str(PurePosixPath(folder, "config.json"))
+        if "config.json" in names and (named := named_weights(self.download(config))):
+            return self.with_parts(str(PurePosixPath(folder, named)))
 
         def matching(patterns: Iterable[str], infix: str | None) -> list[str]:
             expanded = (pattern.replace("@", f".{infix}" if infix else "") for pattern in patterns)
             return [name for pattern in expanded for name in fnmatch.filter(names, pattern)]
 
-        usual = (*_SAFETENSORS, *_PYTORCH) if safetensors else _PYTORCH
+        usual = (*_SAFETENSORS, *PYTORCH_NAMES) if safetensors else PYTORCH_NAMES
         found = matching(usual, variant)[:1]
         # Beside the model's own files, any other is an adapter or the like.
         has_own = not safetensors or matching(usual, "*") or matching(usual, None)

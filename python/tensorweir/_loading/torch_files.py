@@ -16,8 +16,9 @@ import torch
 
 from tensorweir import _core
 from tensorweir._dtypes import name_of
-from tensorweir._errors import CheckpointError
+from tensorweir._errors import CheckpointError, UnsupportedError
 from tensorweir._loading import pickles
+from tensorweir._loading.hub import PYTORCH_NAMES, named_weights
 from tensorweir._loading.pickles import Foreign, Stored
 from tensorweir._messages import warn_once
 from tensorweir._options import Options
@@ -58,13 +59,23 @@ def _file_in(folder: Path, variant: str | None) -> Path | None:
     preferred += [f"*.safetensors.index{infix}.json", f"*.safetensors{infix}.index.json"]
     if any(any(folder.glob(name)) for name in (*preferred, "*model_index.json")):
         return None
-    for name in (f".bin.index{infix}.json", f".bin{infix}.index.json", f"{infix}.bin"):
-        if found := sorted(folder.glob(f"*pytorch_model{name}")):
-            return found[-1]  # after any hidden twin
+    if named_weights(folder / "config.json"):
+        return None
+    for pattern in PYTORCH_NAMES:
+        if found := _only(folder, pattern.replace("@", infix)):
+            return found
     if any(folder.glob("*.safetensors*")) or any(folder.glob("*.gguf")):
         return None
-    found = [file for end in ("pt", "pth", "ckpt") for file in folder.glob(f"[!.]*{infix}.{end}")]
-    return found[0] if len(found) == 1 else None
+    return _only(folder, *(f"*{infix}.{end}" for end in ("pt", "pth", "ckpt")))
+
+
+def _only(folder: Path, *patterns: str) -> Path | None:
+    matches = (file for pattern in patterns for file in folder.glob(pattern))
+    found = sorted(file for file in matches if not file.name.startswith("."))
+    if len(found) > 1:
+        cause = f"it holds several checkpoints, such as {found[0].name} and {found[1].name}"
+        raise _refusal(folder, f"{cause}. Name the file to open")
+    return found[0] if found else None
 
 
 @dataclass(frozen=True)
@@ -192,6 +203,15 @@ def _leads_to_tensors(value: Any) -> bool:
     return _is_tensor(value) or isinstance(value, dict)
 
 
+def _outweighs(inner: dict[Any, Any], outer: dict[Any, Any]) -> bool:
+    """Beside the weights may lie a loss, a step count or a random generator's state."""
+    ours, theirs = (
+        [getattr(each, "span", 1) for each in side.values() if _is_tensor(each)]
+        for side in (inner, outer)
+    )
+    return len(ours) > sum(span > 1 for span in theirs) or sum(ours) > sum(theirs)
+
+
 def _state_dict_in(contents: Any, path: Path) -> dict[Any, Any]:
     """Training checkpoints keep the weights under a key, beside counters and optimisers."""
     seen = set()
@@ -199,10 +219,11 @@ def _state_dict_in(contents: Any, path: Path) -> dict[Any, Any]:
         seen.add(id(contents))
         inner = contents.get("state_dict", contents.get("model"))
         if not (isinstance(inner, dict) and any(map(_leads_to_tensors, inner.values()))):
-            keys = [key for key, value in contents.items() if _has_tensors(value)]
-            # A loss or a step count is no weight.
-            lone = (each for each in contents.values() if _is_tensor(each))
-            if _has_tensors(contents) and (not keys or any(getattr(t, "shape", 1) for t in lone)):
+            nested = [key for key, value in contents.items() if _has_tensors(value)]
+            keys = [key for key in nested if not str(key).endswith("_extra_state")]
+            if _has_tensors(contents) and not any(_outweighs(contents[k], contents) for k in keys):
+                for key in keys[:1]:
+                    _warn(path, f'the tensors under "{key}" are left out, for those beside it')
                 return contents
             if len(keys) > 1:
                 cause = f"it holds several dicts of tensors ({', '.join(map(str, keys))})"
@@ -230,7 +251,7 @@ class _Shard:
         """As `Checkpoint.describe` takes it. A strided tensor is described by its span."""
         if not isinstance(tensor, Stored):
             cause = f"{name} is not a plain tensor, but made by {tensor.origin}"
-            raise _refusal(self.path, f"{cause}. Save it as a dense tensor")
+            raise UnsupportedError(_core.escape(f"{self.path}: {cause}. Save it as a dense tensor"))
         try:
             offset, size = self._extents[tensor.key]
             dtype, start = name_of(tensor.dtype), tensor.offset * tensor.dtype.itemsize
