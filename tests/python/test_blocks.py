@@ -222,17 +222,29 @@ def test_a_weight_that_a_hook_keeps_stays_right_and_takes_no_room(pair, keep):
     assert all(map(same_bits, *kept))
 
 
-def test_an_array_of_a_weight_keeps_its_values(tmp_path):
-    pair = attached(stack, tmp_path)
-    kept = []
-    with (
-        pair[1][0]
-        .layers[0]
-        .register_forward_pre_hook(lambda each, _: kept.append(each.weight.detach().numpy()))
-    ):
-        assert agree(pair, 1)
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.detach(), lambda w: w.t()[5:]])
+def test_an_array_of_a_weight_keeps_its_values_and_refuses_edits(pair, view):
+    kept = [], []
+    for model, own in zip(pair, kept, strict=True):
+        for block in model:
+            block.layers[0].register_forward_pre_hook(
+                lambda each, _, own=own: own.append(view(each.weight).numpy())
+            )
     assert agree(pair)
-    assert same_bits(torch.tensor(kept[0]), pair[0][0].layers[0].weight)
+    assert all(same_bits(*map(torch.tensor, both)) for both in zip(*kept, strict=True))
+    assert not any(each.flags.writeable for each in kept[1])
+
+
+@pytest.mark.parametrize("passes", [0, 2])
+def test_a_hook_edits_a_weight_and_reads_it_from_the_state_dict(pair, passes):
+    def edit(layer, inputs):
+        weight = layer.weight.mul_(2)
+        return inputs[0] / layer.state_dict()["weight"].norm() * weight.max()
+
+    assert agree(pair, passes)
+    for model in pair:
+        model[2].layers[1].register_forward_pre_hook(edit)
+    assert agree(pair)
 
 
 def test_a_weight_first_seen_without_grad_still_gets_its_gradient(options, tmp_path):

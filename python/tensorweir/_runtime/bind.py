@@ -17,6 +17,7 @@ from tensorweir._runtime import (
     editors,
     experts,
     keeping,
+    loan,
     moving,
     pressure,
     workers,
@@ -92,7 +93,7 @@ def _is_table(member: Member | Part) -> bool:
 def install_features() -> None:
     patches.install("convert_module", moving.converting)
     patches.install("triton_launch", blocks.launching, otherwise="a kernel's weights stay resident")
-    for feature in (dispatch, blocks, compile, editors, keeping, ranks, _saving):
+    for feature in (dispatch, blocks, loan, compile, editors, keeping, ranks, _saving):
         feature.install()
     for install in upper_features:
         install()

@@ -1,5 +1,6 @@
 """One plain view of a streamed weight, from when a call gets it until nothing can tell it was."""
 
+import functools
 import gc
 import sys
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 
 from tensorweir import _core
 from tensorweir._runtime import digest
-from tensorweir._upstream import objects, private
+from tensorweir._upstream import objects, patches, private
 from tensorweir._weights import subclasses
 from tensorweir._weights.running import thread
 from tensorweir._weights.tensor import StreamedTensor
@@ -18,6 +19,7 @@ from tensorweir._weights.weight import flat_on
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
+_LENT = "is_lent"  # in the `__dict__` of a storage whose memory will be reused
 _WORTH_SLICING = 4 << 20  # bytes; a smaller weight costs less whole than a read for each row
 
 
@@ -79,7 +81,6 @@ class LentTensor(torch.Tensor):
     data = property(_exposing(torch.Tensor.detach), _set_data)
     data_ptr = _exposing(torch.Tensor.data_ptr)
     untyped_storage = _exposing(torch.Tensor.untyped_storage)
-    numpy = _exposing(torch.Tensor.numpy)
     __dlpack__ = _exposing(torch.Tensor.__dlpack__)
     __getitem__ = _slicing(torch.Tensor.__getitem__)
     narrow = _slicing(torch.Tensor.narrow)
@@ -130,6 +131,8 @@ class Loan:
         weight = tensor._weight
         self.tensor, self.storage, self.exact = tensor, values.untyped_storage(), exact
         self.is_lasting = weight.lasting is not None
+        if not self.is_lasting:
+            vars(self.storage)[_LENT] = True
         self.user: FrameType | None = None  # that took its address
         self.sliced = 0  # elements that were taken as slices, in the weight's first call
         self._mode = training, exact
@@ -251,19 +254,23 @@ class Loan:
 
     def _wrap(self, alias: torch.Tensor) -> None:
         """Makes a view that outlives the call a view of the wrapper."""
-        tensor = self.tensor
-        with torch.inference_mode(False), torch.enable_grad():
-            if alias.requires_grad and tensor.requires_grad and alias.dtype == tensor.dtype:
-                wrapper = tensor.as_strided(alias.shape, alias.stride(), alias.storage_offset())
-            else:
-                wrapper = tensor.viewed_like(alias)
+        tensor, call = self.tensor, thread.call
+        try:
+            thread.call = None  # or an operator on the wrapper would end this loan again
+            with torch.inference_mode(False), torch.enable_grad():
+                if alias.requires_grad and tensor.requires_grad and alias.dtype == tensor.dtype:
+                    wrapper = tensor.as_strided(alias.shape, alias.stride(), alias.storage_offset())
+                else:
+                    wrapper = tensor.viewed_like(alias)
+        finally:
+            thread.call = call
         vars(wrapper).update(vars(alias))
         kind = subclasses.library_class(alias) if isinstance(alias, LentTensor) else type(alias)
         objects.become(alias, subclasses.recast(wrapper, kind))
 
 
 def _aliases(storage: torch.UntypedStorage) -> list[torch.Tensor]:
-    """The tensors on a storage that Python objects hold. Others, as under a NumPy array, keep it.
+    """The tensors on a storage that Python objects hold. Others, as in a DLPack capsule, keep it.
 
     Only a walk of the heap finds them, so their weight is left on its wrapper from then on.
     """
@@ -281,3 +288,22 @@ def _aliases(storage: torch.UntypedStorage) -> list[torch.Tensor]:
         for at in range(len(found))
         if sys.getrefcount(found[at]) > 2 + (private.tensor_users(found[at]) > 1)
     ]
+
+
+def _copying(original: Callable[..., Any]) -> Callable[..., Any]:
+    """An array keeps only an address, which a loan's end cannot change as it does a tensor."""
+
+    @functools.wraps(original)
+    def numpy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        array = original(tensor, *args, **kwargs)
+        base = getattr(array, "base", None)
+        if isinstance(base, torch.Tensor) and _LENT in vars(torch.Tensor.untyped_storage(base)):
+            array = array.copy(order="K")
+            array.flags.writeable = False
+        return array
+
+    return numpy
+
+
+def install() -> None:
+    patches.install("to_numpy", _copying)
