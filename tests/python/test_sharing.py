@@ -255,5 +255,24 @@ def test_share_memory_copies_nothing_and_refuses_training(kind, tmp_path):
     assert shared_bytes() - before < BLOCK and same_bits(model(X), reference(X))
     with torch.enable_grad():
         model(X).sum().backward()
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
     with pytest.raises(tensorweir.Error, match="other processes would not see"):
         torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_shared_model_trains_until_it_is_sent(kind, tmp_path):
+    def step(model):
+        with torch.enable_grad():
+            model(X).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    reference, model = of_kind(kind, tmp_path)
+    step(reference)
+    step(model.share_memory())
+    assert same_bits(model(X), reference(X))
+    ForkingPickler.loads(ForkingPickler.dumps(model))
+    with pytest.raises(tensorweir.Error, match="other processes would not see"):
+        step(model)

@@ -27,6 +27,7 @@ from tensorweir._weights.tensor import StreamedTensor
 from tensorweir._weights.weight import ORIGIN, SMALL_BYTES, Weight, flat_on
 
 _UNSHARED = "_tensorweir_unshared"  # in the `__dict__` of a tensor that was to be shared
+_alone = object()  # the mark that such tensors get, until another process may have them
 
 # What the picklers at work hold, which send an object once however often it is met.
 _sending: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -69,6 +70,11 @@ class _Recipes:
 
 def _import(data: bytes, files: list[_Descriptor], count: int) -> list[_core.Recipe]:
     return _core.import_recipes(data, [file.fd for file in files], count)
+
+
+def _end_solitude() -> None:
+    global _alone
+    _alone = object()
 
 
 def _sent(recipe: _core.Recipe, engine: Engine | None) -> tuple[_Recipes, int]:
@@ -145,6 +151,7 @@ def _weight(
 
 
 def _reduce_tensor(tensor: StreamedTensor) -> Any:
+    _end_solitude()
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
     return _tensor, (tensor._weight, geometry, tensor.requires_grad, vars(tensor))
 
@@ -167,6 +174,8 @@ def _is_as_stored(storage: torch.UntypedStorage, recipe: _core.Recipe, options: 
 def _reducing_storages(original: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(storage: torch.UntypedStorage) -> Any:
         engine, recipe = vars(storage).get(ORIGIN, (None, None))
+        if engine:
+            _end_solitude()
         if engine and not storage.is_shared() and _is_as_stored(storage, recipe, engine.options):
             return _storage, (engine, *_sent(recipe, engine))
         return original(storage)
@@ -201,7 +210,7 @@ def _sharing(original: Callable[..., Any]) -> Callable[..., Any]:
         if not is_ours:
             return original(tensor)
         _refuse_training()
-        vars(tensor)[_UNSHARED] = True
+        vars(tensor)[_UNSHARED] = _alone
         return tensor
 
     return share
@@ -211,13 +220,15 @@ def _sharing(original: Callable[..., Any]) -> Callable[..., Any]:
 def _refuse_training() -> None:
     def check(optimiser: torch.optim.Optimizer, *_: Any) -> None:
         weights = (each for group in optimiser.param_groups for each in group["params"])
-        if any(_UNSHARED in vars(each) and each.grad is not None for each in weights):
+        marks = (vars(each).get(_UNSHARED, _alone) for each in weights if each.grad is not None)
+        if any(mark is not _alone for mark in marks):
             raise Error(
                 "share_memory() leaves tensorweir's weights in their checkpoint, so other "
                 "processes would not see this step. Load the model that they are to train "
                 "together without tensorweir"
             )
 
+    os.register_at_fork(before=_end_solitude)
     register_optimizer_step_pre_hook(check)
 
 
