@@ -132,3 +132,39 @@ def test_the_error_of_a_hook_names_the_file(tmp_path):
     with pytest.raises(tensorweir.CheckpointError, match=r"a\.safetensors: too old"):
         tensorweir.attach(model, tmp_path / "a.safetensors", **STREAMED)
     assert model.weight.is_meta
+
+
+@pytest.mark.parametrize("options", [STREAMED, {"device": "cpu"}])
+def test_a_parameter_keeps_its_class(options, tmp_path):
+    class Doubling(nn.Parameter):
+        def doubled(self):
+            return self * 2
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.large, self.small = Doubling(torch.randn(640, 640)), Doubling(torch.randn(640))
+
+        def forward(self, x):
+            return x @ self.large.doubled() + self.small.doubled()
+
+    reference, x = Layer(), torch.randn(2, 640)
+    save_file(reference.state_dict(), tmp_path / "a.safetensors")
+    model = tensorweir.attach(on_meta(Layer), tmp_path, **options)
+    assert same_bits(model(x), reference(x)) and same_bits(model(x), reference(x))
+
+
+def test_modules_that_cannot_take_their_weights_say_why(tmp_path):
+    class Copying(nn.Linear):
+        def _load_from_state_dict(self, state, *_):
+            self.weight.data.copy_(state["weight"])
+
+    save_file(nn.Linear(2, 2).state_dict(), tmp_path / "a.safetensors")
+    with pytest.raises(tensorweir.UnsupportedError, match="own loading code leaves weight"):
+        tensorweir.attach(on_meta(lambda: Copying(2, 2)), tmp_path)
+    with pytest.raises(tensorweir.UnsupportedError, match="TorchScript"):
+        tensorweir.attach(torch.jit.script(nn.Linear(2, 2)), tmp_path)
+    model = on_meta(lambda: nn.Linear(2, 2))
+    model.listed = [model.weight]
+    with warnings_logged("listed is still on the meta device"):
+        tensorweir.attach(model, tmp_path)

@@ -6,14 +6,14 @@ import torch
 
 from tensorweir import _core
 from tensorweir._dtypes import take_one_dtype
-from tensorweir._errors import ArgumentError, CheckpointError
+from tensorweir._errors import ArgumentError, CheckpointError, UnsupportedError
 from tensorweir._loading import shapes
 from tensorweir._loading.checkpoint import Source, local_path, take_place, tensors_in
 from tensorweir._messages import warn_once
 from tensorweir._options import Options, refuse_unknown
 from tensorweir._runtime.bind import bind
 from tensorweir._upstream import objects, private, state_loading
-from tensorweir._weights import edit, ranks
+from tensorweir._weights import edit, ranks, subclasses
 from tensorweir._weights.members import Member, members_of
 from tensorweir._weights.tensor import StreamedTensor
 
@@ -31,6 +31,8 @@ def attach(
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"attach takes a built nn.Module, not {module!r}")
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise UnsupportedError("TorchScript needs its weights in memory. Attach the Python module")
     place = take_place(options)
     dtype = take_one_dtype(options, place["subfolder"])
     settings = Options.take(options)
@@ -63,12 +65,18 @@ def _refuse_unused(
         )
 
 
+def _holds_empty(value: Any) -> bool:
+    values = value.values() if isinstance(value, dict) else value
+    items = values if isinstance(value, dict | list | tuple) else [value]
+    return any(isinstance(each, torch.Tensor) and each.is_meta for each in items)
+
+
 def _warn_of_empty_attributes(root: torch.nn.Module) -> None:
     """Some operators, such as `add_`, silently ignore an operand on the meta device."""
     for path, module in root.named_modules():
         for key, value in vars(module).items():
             computed = any(f"{key}_{part}" in private.parameters(module) for part in ("v", "orig"))
-            if isinstance(value, torch.Tensor) and value.is_meta and not computed:
+            if _holds_empty(value) and not computed:
                 warn_once(
                     f"{f'{path}.{key}'.lstrip('.')} is still on the meta device, as it is neither "
                     "a parameter nor a buffer. Give it its values, or build the module under "
@@ -154,8 +162,17 @@ def _fitted(
         tensor = ranks.placed_like(tensor, empty)
     if isinstance(empty, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, empty.requires_grad)
+        if _has_own_class(empty) and isinstance(tensor, StreamedTensor):
+            subclasses.install()
+            subclasses.recast(tensor, type(empty))
     vars(tensor).update({**vars(empty), **vars(tensor)})
     return tensor
+
+
+def _has_own_class(empty: torch.Tensor) -> bool:
+    """A subclass of the program's own, whose methods the module may call."""
+    is_other = isinstance(empty, StreamedTensor) or torch.nn.parameter.is_lazy(empty)
+    return torch.nn.Parameter in type(empty).__mro__[1:] and not is_other
 
 
 def _laid_out_like(tensor: torch.Tensor, empty: torch.Tensor) -> torch.Tensor:
@@ -168,6 +185,13 @@ def _laid_out_like(tensor: torch.Tensor, empty: torch.Tensor) -> torch.Tensor:
 
 def _refuse_missing(missing: list[Member], stored: dict[str, Any], source: Source) -> None:
     lacking = [member for member in missing if member.is_saved]
+    if lacking and lacking[0].name in stored:
+        raise UnsupportedError(
+            _core.escape(
+                f"{source}: the module's own loading code leaves {lacking[0].name} on the meta "
+                "device. Have it call super()._load_from_state_dict, or assign the weight"
+            )
+        )
     if lacking:
         others = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
         example = f" (it has names such as {next(iter(stored))})" if stored else ""
