@@ -259,3 +259,12 @@ if os.environ.get("TENSORWEIR_WHOLE_SWEEP"):
             theirs = json.loads(run(16 * GIB, "experts_worker", "transformers", *words))
             ours = json.loads(run(limit * MIB, "experts_worker", "tensorweir", *words))
             assert ours["digest"] == theirs["digest"] and ours["read"] <= target * MIB
+
+
+def test_a_plan_counts_experts_that_are_named_one_by_one(tmp_path):
+    sizes = {"vocab_size": 16, "d_model": 128, "d_ff": 512, "num_experts": 8, "num_layers": 2}
+    config = transformers.SwitchTransformersConfig(**sizes, num_sparse_encoder_layers=1)
+    model = transformers.SwitchTransformersEncoderModel(config)
+    model.save_pretrained(tmp_path)
+    experts = sum(each.nbytes for name, each in model.named_parameters() if ".expert_" in name)
+    assert tensorweir.plan(tmp_path, **NO_SPILL).experts == experts > 0

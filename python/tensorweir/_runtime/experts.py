@@ -19,8 +19,8 @@ from tensorweir._weights.weight import SMALL_BYTES, Weight
 
 _LEAST_EXPERT = 32 << 10  # bytes; a convolution's slices are smaller
 _MOST_EXPERTS = 1 << 16
-_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
-_LISTED = re.compile(r"(.*experts)\.(\d+)\.")
+_NUMBER = re.compile(r"(?<![^.])(?:expert_)?\d+(?=\.)")
+_LISTED = re.compile(r"(.*experts)\.(?:expert_)?(\d+)\.")
 # What configs and modules call the number of experts that a token uses.
 _PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
 
