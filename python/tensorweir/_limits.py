@@ -1,3 +1,4 @@
+import ctypes
 from dataclasses import dataclass
 
 from tensorweir import _core
@@ -29,3 +30,8 @@ def is_half_full(more: int = 0) -> bool:
     """From then on, with `more` bytes taken, what can go to a spill file does."""
     limit, available, _ = _core.limits()
     return available - more < limit / 2
+
+
+def trim_heap() -> None:
+    """glibc keeps a freed tensor's pages, and cannot fit an aligned block of its size in them."""
+    ctypes.CDLL(None).malloc_trim(0)

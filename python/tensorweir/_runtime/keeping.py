@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from tensorweir import _core
-from tensorweir._limits import is_half_full
+from tensorweir._limits import is_half_full, trim_heap
 from tensorweir._options import Options
 from tensorweir._runtime.link import link_for
 from tensorweir._upstream import objects, private
@@ -87,7 +87,7 @@ class Keeper:
         self._kept += kept
         if self._kept > _core.limits()[1] / 2:
             _libc.mallopt(_M_MMAP_THRESHOLD, SMALL_BYTES)
-        _libc.malloc_trim(0)
+        trim_heap()
 
     def _may_move(self, storage: torch.UntypedStorage, weight: Weight | None) -> bool:
         if self.options.spill_dir is None and not is_half_full():

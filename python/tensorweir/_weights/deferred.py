@@ -5,7 +5,6 @@ runs again, from the state that it began in, only if something asks for the valu
 """
 
 import contextlib
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import torch
 
 from tensorweir import _core
 from tensorweir._errors import BudgetError
+from tensorweir._limits import trim_heap
 from tensorweir._options import Options
 from tensorweir._weights import derive
 from tensorweir._weights.ordinary import is_alone
@@ -121,11 +121,6 @@ class Deferred(Weight):
                 self.blank(self._home[0].clone())
 
 
-def _trim_heap() -> None:
-    """glibc keeps a freed tensor's pages, and cannot fit an aligned block of its size in them."""
-    ctypes.CDLL(None).malloc_trim(0)
-
-
 def _make_room() -> None:
     """Keeps the values that no steps can make again to half of the memory that is left."""
     with _lock:
@@ -135,7 +130,7 @@ def _make_room() -> None:
         total = sum(each.bytes for each in held)
         if total <= SMALL_BYTES:
             return
-        _trim_heap()
+        trim_heap()
         excess = total - _core.limits()[1]
         for weight in held:
             if excess <= 0:
@@ -225,7 +220,7 @@ def draw_later(
         scratch = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="cpu")
         draw(scratch, generator=generator)
         del scratch
-        _trim_heap()
+        trim_heap()
 
     def again(view: torch.Tensor) -> None:
         draw(view, generator=torch.Generator().set_state(state))

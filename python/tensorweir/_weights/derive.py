@@ -11,8 +11,9 @@ import torch
 
 from tensorweir import _core
 from tensorweir._dtypes import name_of
-from tensorweir._errors import ArgumentError, UnsupportedError
-from tensorweir._limits import is_half_full
+from tensorweir._errors import ArgumentError, BudgetError, UnsupportedError
+from tensorweir._limits import is_half_full, trim_heap
+from tensorweir._weights.ordinary import OwnOptions
 from tensorweir._weights.running import thread
 from tensorweir._weights.tensor import StreamedTensor
 from tensorweir._weights.weight import SMALL_BYTES, Weight
@@ -40,7 +41,38 @@ def kept(result: torch.Tensor, source: Weight) -> torch.Tensor:
     is_large = result.nbytes > SMALL_BYTES and result.is_cpu
     if is_large and not thread.is_quantising and is_half_full():
         source.successor(None).adopt(result)
+        trim_heap()
     return result
+
+
+def computed_from(result: torch.Tensor, source: Weight) -> torch.Tensor:
+    """An operator's result. One as large as its weight may be a copy that the program keeps.
+
+    Where the program loaded the weight itself, a spilled result is a wrapper. So what is computed
+    from it comes here too, as the sum in `0.5 * a + 0.5 * b` must.
+    """
+    if source.engine and thread.call:
+        return result
+    is_like = result.numel() == source.count and result.nbytes == result.untyped_storage().nbytes()
+    wraps = isinstance(source.options, OwnOptions) and not thread.call
+    if source.engine is None and not (is_like and wraps):
+        return kept(result, source)
+    is_large = is_like and result.nbytes > SMALL_BYTES and result.is_cpu
+    if not is_large or thread.is_quantising or result.requires_grad:
+        return result
+    # A running model's prefetch buffer may fill half of the memory, and its results rarely last.
+    limit, available, _ = _core.limits()
+    if available >= limit / (4 if source.engine else 2):
+        return result
+    weight = Weight(None, source.options, source.name)
+    try:
+        weight.adopt(result)
+    except BudgetError:
+        if source.engine is None:
+            raise
+        return result
+    trim_heap()
+    return _wrap(weight, result, result.device) if wraps else result
 
 
 def _recipe(tensor: torch.Tensor, order: Sequence[int]) -> _core.Recipe:

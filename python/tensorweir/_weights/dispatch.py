@@ -64,8 +64,7 @@ def _settle(result: Any, loans: Loans) -> Any:
             return StreamedTensor(
                 tensor._weight, result.shape, result.stride(), offset, result.dtype, tensor.device
             )
-    source = loans[0][0]._weight if loans else None
-    return derive.kept(result, source) if source and source.engine is None else result
+    return derive.computed_from(result, loans[0][0]._weight) if loans else result
 
 
 def _compute(

@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from tensorweir import _core
+from tensorweir._limits import is_half_full
 from tensorweir._loading.device_maps import STRATEGIES
 from tensorweir._runtime.engine import ORIGIN
 from tensorweir._upstream import objects, private
@@ -100,6 +101,17 @@ def register_parameter(original: Original, module: Module, name: str, param: Any
                 "memory. Build the model on the meta device, and load it with assign=True",
                 about="building",
             )
+
+
+def register_buffer(
+    original: Original, module: Module, name: str, tensor: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Frozen layers keep weights in buffers. Others are caches, so all stay while they fit."""
+    original(module, name, tensor, *args, **kwargs)
+    if _is_large(tensor) and name not in private.unsaved_buffers(module) and _can_defer(tensor):
+        _scale.note_parameter(name, tensor)
+        if is_half_full() and _placement.is_building():
+            _defer(tensor, f"{type(module).__name__}.{name}")
 
 
 def parameter_data(original: Any) -> property:
@@ -210,6 +222,12 @@ def to_script(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any
     if isinstance(module, Module):
         _placement.withdraw(module, "TorchScript needs them in memory")
     return original(module, *args, **kwargs)
+
+
+def export(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module := args[0] if args else kwargs.get("mod"), Module):
+        _placement.plan_now(module)
+    return original(*args, **kwargs)
 
 
 def _is_large_model(model: Module) -> bool:

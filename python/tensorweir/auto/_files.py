@@ -75,6 +75,9 @@ def torch_load(original: Original, *args: Any, **kwargs: Any) -> Any:
     if isinstance(source, io.BytesIO) and not is_meta:
         size = len(source.getvalue())  # `getbuffer` would copy the bytes that it was made from
         _scale.report_file("torch.load", size, "they come from memory")
+    elif path and isinstance(source, io.IOBase) and source.writable():
+        _scale.report_file(path, os.path.getsize(path), "the file is open for writing")
+        path = None
     elif path and not path.endswith(".safetensors"):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if file.read(2) != b"PK":
@@ -243,10 +246,16 @@ def unpickle(original: Original, reader: Any, map_location: Any, *args: Any, **k
             _scale.report_file(path, size - archive.bytes, "they are not in its state dict")
             _placement.expect_weights()
             ours = kwargs | {"overall_storage": archive}
-            result = original(reader, archive.restore, *args, **ours)
-            if archive.substitute(result):
-                return result
-            _scale.report_file(path, size, "a pickled object shares their memory")
+            try:
+                result = original(reader, archive.restore, *args, **ours)
+            except RuntimeError as error:
+                if not str(error).startswith("Callable map_location"):
+                    raise
+                _scale.report_file(path, size, "some are of a tensor subclass")
+            else:
+                if archive.substitute(result):
+                    return result
+                _scale.report_file(path, size, "a pickled object shares their memory")
     return original(reader, map_location, *args, **kwargs)
 
 

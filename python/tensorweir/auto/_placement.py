@@ -21,7 +21,7 @@ from tensorweir._options import Options
 from tensorweir._runtime import bind, compile, cuda, forms
 from tensorweir._runtime.forms import users_in
 from tensorweir._upstream import objects, private
-from tensorweir._weights import deferred, ordinary
+from tensorweir._weights import deferred, ordinary, subclasses
 from tensorweir._weights.deferred import Deferred, is_unmade
 from tensorweir._weights.members import members_of, streamed_in
 from tensorweir._weights.running import new_lock
@@ -85,6 +85,7 @@ def expect_weights() -> None:
     with _lock:
         if not _searching:
             bind.install_features()
+            subclasses.install()
             _searching.append(torch.nn.modules.module.register_module_forward_pre_hook(_search))
 
 
@@ -129,7 +130,8 @@ def _search(called: Module, _inputs: Any) -> None:
 @_uncompiled
 def _at_first_call(module: Module, _inputs: Any = None) -> None:
     with _lock:
-        if is_waiting(module):
+        # Under vmap or grad, the module's tensors are the transform's own.
+        if is_waiting(module) and not private.is_transforming():
             ordinary.take_back()
             if len(_waiting) > 1:
                 gc.collect()  # or a model that the program has dropped could be read
@@ -149,6 +151,13 @@ def _at_first_call(module: Module, _inputs: Any = None) -> None:
                     streamed[name] = each
             with _planning(modules.values()):
                 bind.bind(SimpleNamespace(components=streamed), Options.take({"device": "cpu"}))
+
+
+def plan_now(module: Module) -> None:
+    """Before a tracer runs the module, which would record the planning."""
+    if _searching:
+        _search(module, ())
+    _at_first_call(module)
 
 
 def withdraw(model: Module, cause: str) -> None:
