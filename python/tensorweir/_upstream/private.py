@@ -32,6 +32,7 @@ NAMES = {
     "FrameAction": "torch._C:_dynamo.eval_frame._FrameAction",
     "FrameStrategy": "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "GraphBreak": "torch._dynamo.exc:Unsupported",
+    "backward_task": "torch._C:_current_graph_task_id",
     "call_with_hooks": "torch.nn:Module._call_impl",
     "disable_compiler": "torch:_disable_dynamo",
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",

@@ -13,6 +13,7 @@ from tensorweir import _core
 from tensorweir._dtypes import name_of
 from tensorweir._errors import ArgumentError, BudgetError, UnsupportedError
 from tensorweir._limits import is_half_full, trim_heap
+from tensorweir._upstream import private
 from tensorweir._weights.ordinary import OwnOptions
 from tensorweir._weights.running import thread
 from tensorweir._weights.tensor import StreamedTensor
@@ -51,7 +52,7 @@ def computed_from(result: torch.Tensor, source: Weight) -> torch.Tensor:
     Where the program loaded the weight itself, a spilled result is a wrapper. So what is computed
     from it comes here too, as the sum in `0.5 * a + 0.5 * b` must.
     """
-    if source.engine and thread.call:
+    if source.engine and (thread.call or private.backward_task() >= 0):
         return result
     is_like = result.numel() == source.count and result.nbytes == result.untyped_storage().nbytes()
     wraps = isinstance(source.options, OwnOptions) and not thread.call
