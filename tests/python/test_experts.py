@@ -214,10 +214,11 @@ def test_a_weight_that_is_used_whole_after_all_is_kept_like_any_other(tmp_path, 
         lambda: nn.ModuleList(Parts(shape, use) for _ in range(12)), tmp_path, **options
     )
     x = torch.randn(4, 128)
-    for _ in range(4):
-        ours, read = read_by(model, lambda each: [layer(x) for layer in each])
-        assert all(map(same_bits, ours, [layer(x) for layer in reference]))
-    assert read < 10 * model[0].weight.nbytes and tensorweir.stats(model).bytes_written == 0
+    # Reads run ahead, across the end of a pass, so three passes are counted together.
+    for _ in range(2):
+        ours, read = read_by(model, lambda each: [layer(x) for layer in 3 * list(each)])
+        assert all(map(same_bits, ours, 3 * [layer(x) for layer in reference]))
+    assert read / 3 < 10 * model[0].weight.nbytes and tensorweir.stats(model).bytes_written == 0
 
 
 @torch.no_grad()
