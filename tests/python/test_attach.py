@@ -163,8 +163,29 @@ def test_modules_that_cannot_take_their_weights_say_why(tmp_path):
     with pytest.raises(tensorweir.UnsupportedError, match="own loading code leaves weight"):
         tensorweir.attach(on_meta(lambda: Copying(2, 2)), tmp_path)
     with pytest.raises(tensorweir.UnsupportedError, match="TorchScript"):
-        tensorweir.attach(torch.jit.script(nn.Linear(2, 2)), tmp_path)
+        tensorweir.attach(torch.jit.script(nn.Linear(2, 2, device="meta")), tmp_path)
     model = on_meta(lambda: nn.Linear(2, 2))
     model.listed = [model.weight]
     with warnings_logged("listed is still on the meta device"):
         tensorweir.attach(model, tmp_path)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_scripted_parts_that_have_memory_are_filled(streams, tmp_path):
+    class Mixed(nn.Module):
+        def __init__(self, device):
+            super().__init__()
+            self.body = nn.Sequential(
+                nn.Linear(640, 640, device=device), torch.jit.script(nn.Tanh())
+            )
+            self.head = torch.jit.script(nn.Linear(640, 4))
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    reference, x = Mixed("cpu"), torch.randn(2, 640)
+    save_file(reference.state_dict(), tmp_path / "a.safetensors")
+    model = tensorweir.attach(
+        Mixed("meta"), tmp_path, **(STREAMED if streams else {"device": "cpu"})
+    )
+    assert is_streamed(model.body[0].weight) == streams and same_bits(model(x), reference(x))

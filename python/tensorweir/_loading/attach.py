@@ -31,8 +31,6 @@ def attach(
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"attach takes a built nn.Module, not {module!r}")
-    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
-        raise UnsupportedError("TorchScript needs its weights in memory. Attach the Python module")
     place = take_place(options)
     dtype = take_one_dtype(options, place["subfolder"])
     settings = Options.take(options)
@@ -95,7 +93,13 @@ def _substitute(
     fitter = _Fitter(module, dtype, source)
     with contextlib.ExitStack() as hooks:
         for each in module.modules():
-            hooks.enter_context(state_loading.before_loading(each, fitter.fit))
+            if not isinstance(each, torch.jit.ScriptModule):
+                hooks.enter_context(state_loading.before_loading(each, fitter.fit))
+            elif any(tensor.is_meta for tensor in each.state_dict().values()):
+                raise UnsupportedError(
+                    "TorchScript needs its weights in memory. Build that part on the CPU, or "
+                    "attach the Python module"
+                )
         errors = state_loading.load_leniently(module, stored)
     if errors:
         raise CheckpointError(_core.escape(f"{source}: {' '.join(' '.join(errors).split())}"))

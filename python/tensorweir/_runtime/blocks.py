@@ -166,12 +166,18 @@ def give_way(root: nn.Module) -> None:
     fit_tables(root)
 
 
+def _has_forward(module: nn.Module) -> bool:
+    """In Python, where it can be lent weights."""
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return not is_scripted and type(module).forward is not nn.Module.forward
+
+
 def _entry_points(module: nn.Module, depth: int = 0) -> Iterator[nn.Module]:
     """The entries of the outermost lists, and the root with its parts, as for `vae.decode`."""
     if depth <= 1:
         yield module
     for child in module.children():
-        if isinstance(module, _LISTS) and type(child).forward is not nn.Module.forward:
+        if isinstance(module, _LISTS) and _has_forward(child):
             yield child
         else:
             yield from _entry_points(child, depth + 1)
@@ -237,7 +243,7 @@ def fit(root: nn.Module, engine: Engine, number: int) -> None:
     fit_tables(root)
     points = dict.fromkeys(_entry_points(root))
     for module in points:
-        if type(module).forward is not nn.Module.forward and forms.users_in([module]):
+        if _has_forward(module) and forms.users_in([module]):
             is_innermost = not any(
                 part in points for part in module.modules() if part is not module
             )
