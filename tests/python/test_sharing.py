@@ -276,3 +276,5 @@ def test_a_shared_model_trains_until_it_is_sent(kind, tmp_path):
     ForkingPickler.loads(ForkingPickler.dumps(model))
     with pytest.raises(tensorweir.Error, match="other processes would not see"):
         step(model)
+    with pytest.raises(tensorweir.Error, match="other processes would not see"):
+        step(model.share_memory())

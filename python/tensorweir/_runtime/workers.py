@@ -210,7 +210,7 @@ def _sharing(original: Callable[..., Any]) -> Callable[..., Any]:
         if not is_ours:
             return original(tensor)
         _refuse_training()
-        vars(tensor)[_UNSHARED] = _alone
+        vars(tensor).setdefault(_UNSHARED, _alone)
         return tensor
 
     return share
