@@ -67,17 +67,7 @@ def test_a_token_reads_its_experts_and_a_prompt_each_once(saved, kind, dtype, im
 
 def test_experts_in_mxfp4(tmp_path):
     reference = seeded(lambda: e.language_model("GptOss"))
-    reference.config.quantization_config = {"quant_method": "mxfp4"}
-    stored = reference.state_dict()
-    for name in [name for name in stored if name.endswith("_proj") and "experts" in name]:
-        weight = stored.pop(name)
-        layer = q.transformers_mxfp4(weight.transpose(1, 2).flatten(0, 1))
-        layer.tensors["weight_scales"].clamp_(118, 122)
-        for role, part in zip(("blocks", "scales"), layer.tensors.values(), strict=True):
-            stored[f"{name}_{role}"] = part.view(e.EXPERTS, -1, *part.shape[2:])
-        weight.copy_(layer.dequantise(BF16).transpose(1, 2).reshape(weight.mT.shape).mT)
-    reference.save_pretrained(tmp_path)
-    save_file(stored, tmp_path / "model.safetensors")
+    q.save_experts_in_mxfp4(reference, tmp_path)
     check_reads(tensorweir.load(tmp_path, **NO_SPILL), reference, 0.7)
 
 

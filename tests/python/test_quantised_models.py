@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import quantised as q
 from support.architectures import IDS
 from support.command import COMMAND
@@ -94,16 +94,7 @@ def test_folder_exported_by_modelopt(recipe, tmp_path):
 def test_gpt_oss_experts_in_mxfp4(tmp_path):
     config = transformers.GptOssConfig(**SIZES, num_local_experts=2, num_experts_per_tok=1)
     reference = seeded(lambda: transformers.AutoModelForCausalLM.from_config(config, dtype=BF16))
-    reference.config.quantization_config = {"quant_method": "mxfp4"}
-    stored = reference.state_dict()
-    for name in [name for name in stored if name.endswith("_proj") and "experts" in name]:
-        weight = stored.pop(name)
-        layer = q.transformers_mxfp4(weight.transpose(1, 2).flatten(0, 1))
-        layer.tensors["weight_scales"].clamp_(118, 122)
-        stored[f"{name}_blocks"], stored[f"{name}_scales"] = layer.tensors.values()
-        weight.copy_(layer.dequantise(BF16))
-    reference.save_pretrained(tmp_path)
-    save_file(stored, tmp_path / "model.safetensors")
+    q.save_experts_in_mxfp4(reference, tmp_path)
     assert_same_model(tensorweir.load(tmp_path, **STREAMED), reference)
 
 

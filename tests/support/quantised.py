@@ -346,3 +346,18 @@ def compress(model, preset, folder, **saving):
     compressor.update_config(folder)
     compressor.decompress_model(model)
     return model
+
+
+def save_experts_in_mxfp4(model, folder):
+    """As gpt-oss is stored. The model is left with the values that its checkpoint stands for."""
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    stored = model.state_dict()
+    for name in [name for name in stored if name.endswith("_proj") and "experts" in name]:
+        weight = stored.pop(name)
+        layer = transformers_mxfp4(weight.transpose(1, 2).flatten(0, 1))
+        layer.tensors["weight_scales"].clamp_(118, 122)
+        for role, part in zip(("blocks", "scales"), layer.tensors.values(), strict=True):
+            stored[f"{name}_{role}"] = part.view(len(weight), -1, *part.shape[2:])
+        weight.copy_(layer.dequantise(torch.bfloat16).transpose(1, 2).reshape(weight.mT.shape).mT)
+    model.save_pretrained(folder)
+    save_file(stored, folder / "model.safetensors")

@@ -34,11 +34,10 @@ _STORED_LIKE = {
 }
 
 
-def processor_for(path: Any) -> Any:
-    """The class of transformers that undoes the converter's changes to this file's weights."""
+def processor_for(path: Any, own: str) -> Any:
+    """The class of transformers that undoes the converter's changes to the `own` architecture."""
     from transformers import modeling_gguf_pytorch_utils as theirs
 
-    own = json.loads(open_checked(path).metadata()).get("general.architecture", "")
     name = next((like for like, others in _STORED_LIKE.items() if own in others), own)
     known = (*theirs.GGUF_SUPPORTED_ARCHITECTURES, *theirs.TENSOR_PROCESSORS)
     if re.sub("[-_]", "", name) not in (re.sub("[-_]", "", each) for each in known):
@@ -70,7 +69,7 @@ def checkpoint(
     **_: Any,
 ) -> Any:
     """For most architectures. transformers would dequantise every tensor in RAM."""
-    architecture = json.loads(open_checked(path).metadata()).get("general.architecture")
+    architecture = json.loads(open_checked(path).metadata()).get("general.architecture", "")
     if not return_tensors:
         return original(path)
     _say_if_dequantised(loader, path)
@@ -78,7 +77,7 @@ def checkpoint(
     from transformers import modeling_gguf_pytorch_utils as theirs
 
     config = model_to_load.config.get_text_config()
-    processor = processor_for(path)(config=config.to_dict())
+    processor = processor_for(path, architecture)(config=config.to_dict())
     layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", None) or 0)
     # The file's architecture names its tensors, whichever class takes them.
     naming = architecture if architecture in MODEL_ARCH_NAMES.values() else None

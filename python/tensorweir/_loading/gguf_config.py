@@ -47,7 +47,8 @@ def config_of(file: Path) -> Any:
     try:
         fields, _ = transformers.PretrainedConfig.get_config_dict(file.parent, gguf_file=file.name)
     except (LookupError, TypeError, ValueError) as error:
-        processor_for(file)  # refuses a file that no config would help
+        # This refuses a file that no config would help.
+        processor_for(file, metadata.get("general.architecture", ""))
         raise asks_for_config(file, f"transformers makes no config of it ({error})") from error
     if "output.weight" in recipes and fields["model_type"] not in _ALWAYS_TIED:
         fields["tie_word_embeddings"] = False

@@ -1,6 +1,5 @@
 """Moves the weights of a built model into spill files."""
 
-import ctypes
 import weakref
 from collections import Counter
 from collections.abc import MutableMapping
@@ -11,6 +10,7 @@ import torch
 
 from tensorweir import _core
 from tensorweir._errors import ArgumentError, BudgetError
+from tensorweir._limits import trim_heap
 from tensorweir._offload.storages import Extent, extents, rebind
 from tensorweir._options import Options, refuse_unknown
 from tensorweir._runtime.bind import bind
@@ -26,8 +26,6 @@ _ALIGNMENT = 64
 # Smaller ones share a file, since a process can have only about 65,000 mappings.
 _OWN_FILE_BYTES = 16 << 20
 _PROBE_BYTES = 4096
-
-_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -161,7 +159,7 @@ def _move_all(moving: list[Extent], spots: list[tuple[_core.Spill, int]]) -> Non
         while unflushed:
             spill = unflushed.pop()
             spill.flush(0, spill.bytes)
-        _libc.malloc_trim(0)
+        trim_heap()
         pending = 0
 
     def copy(extent: Extent, spill: _core.Spill, offset: int) -> int:
